@@ -88,7 +88,12 @@ def finding_of(backward, **options):
 
 @pytest.mark.parametrize(
     ("backward", "every"),
-    [(loss_outside, 16), (loss_in_place, 1), slow(loss_inside, 1), (loss_inside_without_source, 1)],
+    [
+        (loss_outside, 16),
+        slow(loss_in_place, 1),
+        slow(loss_inside, 1),
+        (loss_inside_without_source, 1),
+    ],
 )
 @pytest.mark.parametrize("sandbox", ["process", slow("child")])
 def test_a_nan_that_only_the_true_gradient_gives_is_traced(backward, every, sandbox, request):

@@ -8,12 +8,13 @@ import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from stacks import Block, Net, Training, whole
+from stacks import Block, Net, Training, fragile_net, whole
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import (
@@ -24,6 +25,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import tensorvitals as vitals
+from tensorvitals.capture import watcher
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.debugging.incidents import rank_vote
 
@@ -76,6 +78,32 @@ def nan(folder, stack, fault, how="all"):
             dist.all_reduce(loss)
             if watches:
                 run.log(loss=loss)
+
+
+def sharded_replay(folder, phase, *options):
+    """Sample 2 of the last rank fails in a block that FSDP2 gathers."""
+
+    def train(is_watched):
+        model = fragile_net(phase)
+        policy = MixedPrecisionPolicy(torch.bfloat16 if "mixed" in options else None)
+        for module in (model[1], model):
+            fully_shard(module, mp_policy=policy)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        settings = {"every": 16, "on_fault": "skip"} if "unread" in options else {}
+        with contextlib.ExitStack() as stack:
+            if is_watched:
+                stack.enter_context(vitals.watch(model, optimizer, dir=folder, **settings))
+            for step in range(FAULT_STEP + 1):
+                before = [whole(weight) for weight in model.parameters()]
+                x = torch.randn(6, 4, generator=torch.Generator().manual_seed(step))
+                x[2] *= not (is_last() and step == FAULT_STEP)
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+        return before, [len(module._forward_hooks) for module in model.modules()]
+
+    with mock.patch.object(watcher, "is_remote", return_value="device" in options):
+        return {"bare": train(False), "watched": train(is_last() or "alone" not in options)}
 
 
 class EndlessInReplay(nn.Module):

@@ -67,6 +67,23 @@ class Net(nn.Module):
         return self.head(self.gain(self.blocks(self.embed(tokens) * mask)))
 
 
+class Normalize(nn.Module):
+    """Fails on a row of zeros, in the forward or only in backward."""
+
+    def __init__(self, phase):
+        super().__init__()
+        self.phase = phase
+
+    def forward(self, x):
+        return x / x.norm(dim=-1, keepdim=True) if self.phase == "forward" else x.abs().sqrt()
+
+
+def fragile_net(phase):
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Linear(8, 5, bias=False), Normalize(phase), nn.Linear(5, 8))
+    return nn.Sequential(nn.Linear(4, 8, bias=False), block, nn.Linear(8, 1))
+
+
 def spread(stack, model):
     """Return what to call, and the number of the batches that this rank gets."""
     rank, size = dist.get_rank(), dist.get_world_size()

@@ -1,6 +1,10 @@
+import shutil
+
 import pytest
 from crossing import slow
 from exact import same_bits
+from ranks.launching import Job
+from ranks.stacks import fragile_net
 
 import tensorvitals as vitals
 
@@ -55,6 +59,10 @@ def test_nan_is_blamed_on_its_pipeline_stage(jobs, fault, rank):
     assert_blamed(jobs(2)[f"pipeline-{fault}"], STEP, rank, "root", fault)
 
 
+def test_nan_under_fsdp_gets_its_op(job):
+    assert job["nan-fsdp-forward"].alarms[0].op == "sqrt"
+
+
 def test_replay_under_ddp_finds_the_op_live_and_from_the_incident(job):
     outcome = job["nan-ddp-forward"]
     (finding,) = outcome.alarms
@@ -66,7 +74,36 @@ def test_replay_under_ddp_finds_the_op_live_and_from_the_incident(job):
 def test_replay_that_needs_a_collective_is_refused_and_the_module_still_named(job):
     assert_blamed(job["nan_through_collective"], STEP, job.size - 1, *BIRTHS["forward"])
     assert "communicates with other ranks" in job["nan_through_collective"].alarms[0].message
-    assert "could not be replayed" in job["nan-fsdp-forward"].alarms[0].message
+
+
+@pytest.mark.slow
+def test_nan_under_fsdp_gets_its_op_from_the_module_alone_or_from_every_ranks_shards(tmp_path):
+    at_once = ["forward", "backward", "forward-unread", "backward-unread-mixed", "forward-alone"]
+    later = ["forward-device-mixed", "backward-device-unread"]
+    job = Job(tmp_path, 2, [f"sharded_replay-{case}" for case in at_once + later])
+    for case in at_once + later:
+        outcome = job[f"sharded_replay-{case}"]
+        phase = case.partition("-")[0]
+        expected = "1.1", phase, {"forward": "div", "backward": "sqrt"}[phase], [2]
+        for rank in outcome.ranks:
+            assert all(map(same_bits, rank["bare"][0], rank["watched"][0])), case
+            assert (rank["bare"][1], rank["warned"]) == (rank["watched"][1], []), case
+        [finding] = outcome.alarms
+        assert (finding.step, finding.rank) == (STEP, 1), case
+        if case in at_once:
+            assert (finding.where, finding.phase, finding.op, finding.samples) == expected, case
+            assert "stacks.py" in finding.source, case
+        else:
+            assert "its weights are sharded" in finding.message, case
+            assert "--model MODULE:FACTORY" in outcome.ranks[1]["said"], case
+        replayed = vitals.replay(finding.incident, fragile_net(phase))
+        assert (replayed.where, replayed.phase, replayed.op, replayed.samples) == expected, case
+        mended = fragile_net(phase)
+        mended[1][1].forward = lambda x: x * 1
+        assert vitals.replay(finding.incident, mended) is None, case
+    shutil.rmtree(outcome.recording.path / "incidents" / str(STEP))
+    with pytest.raises(vitals.ReplayError, match="every rank's incident"):
+        vitals.replay(finding.incident, fragile_net(phase))
 
 
 def test_a_rank_watched_alone_says_that_nan_came_from_another(job):

@@ -75,7 +75,7 @@ class WatchPlan:
         audit = audit_listeners(watcher, dispatcher, handler.step_buffer, self._audit, may_replay)
         # Each event goes to these in this order. The profiler is late, to time only the model.
         watcher.attach(
-            [dumper, handler, handler.fault_policy, *audit, profiler, *current.audit_listeners]
+            [dumper, handler, *handler.listeners, *audit, profiler, *current.audit_listeners]
         )
         if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:
             watcher.recorder.run_guarded(_recall_earlier_attempts, watcher, dispatcher)

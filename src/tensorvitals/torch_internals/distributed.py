@@ -105,7 +105,7 @@ def fsdp_parameters(modules: Iterable[nn.Module]) -> dict[tuple[int, str], Any]:
     if "torch.distributed.fsdp" not in sys.modules:
         return found
     for module in modules:
-        if not hasattr(type(module), "_get_fsdp_state"):
+        if not is_fsdp_unit(module):
             continue
         state = module._get_fsdp_state()  # type: ignore[operator]
         groups = getattr(state, "_fsdp_param_groups", None)
@@ -116,6 +116,28 @@ def fsdp_parameters(modules: Iterable[nn.Module]) -> dict[tuple[int, str], Any]:
                 names = [info.param_name, *info.shared_param_names]
                 found |= dict.fromkeys(zip(owners, names, strict=True), record)
     return found
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to this module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def compute_dtype(record: Any) -> Any:
+    """Return the dtype that mixed precision gathers a parameter in, or None."""
+    return getattr(record, "param_dtype", None)
+
+
+def shard_offset(weight: Any) -> list[int] | None:
+    """Return where this rank's part of a DTensor begins, or None unless that is one block."""
+    if (module := sys.modules.get("torch.distributed.tensor")) is None:
+        return None
+    if not isinstance(weight, module.DTensor):
+        return None
+    if not {module.Shard, module.Replicate}.issuperset(map(type, weight.placements)):
+        return None
+    locate = module._utils.compute_local_shape_and_global_offset
+    return list(map(int, locate(weight.shape, weight.device_mesh, weight.placements)[1]))
 
 
 def sharded(record: Any) -> Tensor:

@@ -13,6 +13,7 @@ from tensorvitals.core.nonfinite_event import NonFiniteEvent, Phase
 from tensorvitals.core.records import NEGATIVE_INF
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments
+from tensorvitals.stats.nonfinite import is_plain_on_device, nonfinite_flags
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 TensorOrSummary = Tensor | TensorSummary
@@ -88,6 +89,10 @@ def _bad_state(layer: Layer) -> str | None:
 
 
 def nonfinite_counts(tensor: TensorOrSummary) -> NonFiniteCounts | None:
+    if isinstance(tensor, Tensor) and is_plain_on_device(tensor):
+        with torch_internals.unobserved():
+            if not nonfinite_flags(tensor):  # counting takes many launches
+                return None
     moments = (tensor.read() if isinstance(tensor, TensorSummary) else measure_all((tensor,)))[0]
     return counts_from_moments(moments) if moments.flags else None
 

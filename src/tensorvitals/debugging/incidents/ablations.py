@@ -153,6 +153,13 @@ def nonfinite_rows(tensor: Tensor, batch_dim: int) -> list[int] | None:
     return found
 
 
+def batch_size(forward: ForwardCall, dim: int) -> int:
+    """Return the size along `dim` of the first input that has that dimension, or 0."""
+    return next(
+        (t.size(dim) for t in tensor_leaves(forward.inputs) if -t.dim() <= dim < t.dim()), 0
+    )
+
+
 class _Batch:
     """Reduces a batch to some of its samples, filling the other rows from a passing batch."""
 
@@ -160,7 +167,7 @@ class _Batch:
         self._forward = forward
         self._dim = dim
         tensors = tensor_leaves(forward.inputs)
-        self.size = next((t.size(dim) for t in tensors if -t.dim() <= dim < t.dim()), 0)
+        self.size = batch_size(forward, dim)
         others = tensor_leaves(passing.inputs) if passing else []
         same_shapes = [t.shape for t in tensors] == [t.shape for t in others]
         # Filling up with passing samples keeps every shape, and with that the dropout masks.

@@ -1,5 +1,6 @@
 """Replays a step that had NaN or Inf, and adds the op, line and samples to the captured event."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.debugging.incidents import ablations
-from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin, nonfinite_flags
+from tensorvitals.debugging.incidents.gathered_calls import GatheredCall
+from tensorvitals.debugging.incidents.nonfinite_tracer import OpOrigin
 from tensorvitals.debugging.incidents.operand_capture import CapturedOp, capture_op
 from tensorvitals.debugging.incidents.operands import OperandExplanation
 from tensorvitals.debugging.incidents.replay_step import (
@@ -25,7 +27,13 @@ from tensorvitals.debugging.tracing.library_code import first_custom_module
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.op_tracer import CollectiveError
 from tensorvitals.debugging.tracing.sandbox import NotIsolatedError
-from tensorvitals.debugging.tracing.snapshot import ForwardCall, SavedOp, StepSnapshot
+from tensorvitals.debugging.tracing.snapshot import (
+    ForwardCall,
+    GatheredWeights,
+    SavedOp,
+    StepSnapshot,
+)
+from tensorvitals.stats.nonfinite import nonfinite_flags
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 Recorded = dict[tuple[str, int], float]  # the rms of each finite output, in execution order
@@ -48,6 +56,7 @@ class Diagnosis:
     op: SavedOp | None = None
     module_call: ForwardCall | None = None  # the faulty module's own call
     began_earlier: bool = False  # in the previous step's update
+    alone: tuple[StepSnapshot, GatheredWeights] | None = None  # if one module was replayed alone
 
 
 def investigate(
@@ -92,6 +101,24 @@ def investigate(
     # Custom code may read state that a replay cannot restore, such as a global generator.
     is_exact = first_custom_module(target.model) is None and not _has_hooks(target.model)
     return Diagnosis(event.replace(reproduced=False, is_exact=is_exact))
+
+
+def investigate_alone(
+    target: ModelWithWeights, snapshot: StepSnapshot, event: NonFiniteEvent, call: GatheredCall
+) -> Diagnosis | None:
+    """Replay one module's call, and return the diagnosis if that finds an op."""
+    if (alone := call.as_snapshot(snapshot)) is None:
+        return None
+    diagnosis = investigate(dataclasses.replace(target, weights=call.weights), alone, event, {})
+    if diagnosis.event.op is None:
+        return None
+    # The module's rows are the model's samples only if it is called once, on the whole batch.
+    calls = [*_calls_of(snapshot, diagnosis.event), *alone.forwards]
+    sizes = {ablations.batch_size(forward, snapshot.batch_dim) for forward in calls}
+    if len(calls) > 2 or len(sizes) > 1:
+        diagnosis.event = diagnosis.event.replace(samples=None, sample_ids=None)
+    diagnosis.alone = alone, call.weights
+    return diagnosis
 
 
 def failure_in(outcome: ReplayOutcome, event: NonFiniteEvent) -> OpOrigin | None:

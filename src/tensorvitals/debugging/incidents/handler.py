@@ -27,12 +27,14 @@ from tensorvitals.debugging.incidents.diagnose import (
     Recorded,
     fails_on_previous_batch,
     investigate,
+    investigate_alone,
     needs_backward,
     with_explanation,
     with_nonfinite_samples,
     with_suspect_input,
 )
 from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
+from tensorvitals.debugging.incidents.gathered_calls import GatheredCalls
 from tensorvitals.debugging.incidents.loss_code.frames import StepFrames
 from tensorvitals.debugging.incidents.loss_code.replay import (
     investigate_loss,
@@ -44,6 +46,7 @@ from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
 from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.incidents.replay_step import ModelWithWeights
 from tensorvitals.debugging.incidents.saver import IncidentSaver
+from tensorvitals.debugging.incidents.shards import shard_placements
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.rng_autocast import accelerators
 from tensorvitals.debugging.tracing.sandbox import Sandbox
@@ -56,6 +59,7 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _SAVED_KINDS = ("nonfinite", "loss_spike")
 # Counted separately for harmful and harmless events, so that harmless ones cannot use it up.
 _MAX_REPLAYS = 8
+_SHARDED = "its weights are sharded over the ranks"
 
 
 class IncidentHandler(StepListener):
@@ -76,14 +80,14 @@ class IncidentHandler(StepListener):
         config = watcher.config
         self._recorder = watcher.recorder
         self._detector = watcher.detector
-        self._parameters = config.model_index.parameters
+        self._model_index = config.model_index
         self._model = config.model_index.model
         self._dispatcher = dispatcher
         self._limits = limits
         self.step_buffer = StepSnapshotBuffer(
             config.model_index, limits.hold_bytes, config.settings.batch_dim
         )
-        self._saver = IncidentSaver(self._model, dispatcher, limits, self.step_buffer)
+        self._saver = IncidentSaver(config.model_index, dispatcher, limits, self.step_buffer)
         is_distributed = dispatcher.is_distributed
         has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
         rank_vote = RankVote(dispatcher, has_own_steps) if is_distributed and actions else None
@@ -93,6 +97,11 @@ class IncidentHandler(StepListener):
             if is_distributed
             else None
         )
+        self._gathered = GatheredCalls(watcher, limits.max_bytes)
+        # These are listeners of their own, and follow this one.
+        self.listeners: list[StepListener] = [self.fault_policy]
+        if is_distributed and limits.replay:
+            self.listeners.append(self._gathered)
         self._frames = StepFrames(limits.hold_bytes if limits.replay else 0)
         self._loss_graph = LossGraph()
         self._misses_steps = config.settings.every > 1 and not watcher.checks_every_step
@@ -258,6 +267,13 @@ class IncidentHandler(StepListener):
     def _replay(
         self, model: ModelWithWeights, event: NonFiniteEvent, snapshot: StepSnapshot
     ) -> Diagnosis:
+        failed = self._gathered.failed if event.mode == "train" else None
+        if failed and (found := investigate_alone(model, snapshot, event, failed)):
+            return found
+        if shard_placements(self._model_index):
+            # The ranks that the fault reaches save their shards, which `replay` joins.
+            is_saved = event.mode == "train" and event.reached is not None
+            return Diagnosis(event.replace(not_replayed=_SHARDED, postponed=is_saved))
         if needs_backward(event):
             snapshot.forwards = with_output_gradients(model, self._frames, event, snapshot)
         diagnosis = investigate(model, snapshot, event, self._recorded(event.mode))
@@ -275,7 +291,8 @@ class IncidentHandler(StepListener):
         """Say when a weight became non-finite that was not read as this step began."""
         name = event.nonfinite_state or ""
         event = event.replace(phase=None, where=name, nonfinite_state=None, claim=None)
-        weights = zip(self._parameters.refs, self._parameters.tensors(), strict=True)
+        parameters = self._model_index.parameters
+        weights = zip(parameters.refs, parameters.tensors(), strict=True)
         weight = next((weight for ref, weight in weights if ref.name == name), None)
         if self._misses_steps or model is None or weight is None:
             return Diagnosis(event)
@@ -394,7 +411,8 @@ class IncidentHandler(StepListener):
             if own is None:
                 is_current = finding.kind != "nonfinite" and finding.step == dispatcher.step
             else:
-                is_current = not own.event.is_late and own.event.arrival is None
+                is_needed = own.event.arrival is None or shard_placements(self._model_index)
+                is_current = bool(is_needed) and not own.event.is_late
             has_room = self._saved[finding.kind] < self._limits.max_count
             if finding.kind in _SAVED_KINDS and is_current and has_room:
                 self._saved[finding.kind] += 1

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,14 @@ FORMAT_VERSION = 1
 _PLAIN_FIELDS = ("kind", "step", "rank", "message", "left_out")
 
 
+class ShardPlacement(NamedTuple):
+    """Where a saved tensor lies in the whole weight, and the dtype that the step used that in."""
+
+    shape: list[int]
+    offset: list[int]
+    dtype: str
+
+
 @dataclass
 class Incident:
     """A saved faulty step: its finding, its inputs and state, the weights, and the faulty op."""
@@ -51,6 +59,8 @@ class Incident:
     weights: dict[str, Tensor] = field(default_factory=dict)
     op: SavedOp | None = None
     left_out: str | None = None  # what was not saved, and why
+    placements: dict[str, ShardPlacement] = field(default_factory=dict)  # of sharded weights
+    attempt: int = 0  # of the run
 
 
 def is_incident(path: Path) -> bool:
@@ -90,6 +100,8 @@ def save(
         "gap": snapshot.gap,
         "op": op and _encode(vars(op), operands),
         "series": series,
+        "placements": list(incident.placements.items()),
+        "attempt": incident.attempt,
     }
     statistics = {name: torch.from_numpy(rows[name].copy()) for name in rows.dtype.names or ()}
     files = {"weights": incident.weights, "step": step, "operands": operands, "stats": statistics}
@@ -129,6 +141,8 @@ def load(path: Path) -> Incident:
             snapshot=_decode_snapshot(index, step),
             weights=weights,
             op=op,
+            placements={name: ShardPlacement(*data) for name, data in index.get("placements", ())},
+            attempt=index.get("attempt", 0),
         )
     except CorruptFileError as error:
         raise ReadError(f"{file} is damaged: {error}. Restore it from a copy.") from None

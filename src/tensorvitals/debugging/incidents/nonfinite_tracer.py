@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.core.records import NAN, NEGATIVE_INF, flags_of_number
+from tensorvitals.core.records import NAN, NEGATIVE_INF
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.op_tracer import OpTracer, op_name, owns_memory
 from tensorvitals.debugging.tracing.rng_autocast import users_frame
 from tensorvitals.debugging.tracing.user_code import Lines, lines_among, running_locations
-from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.nonfinite import nonfinite_flags
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|lift_fresh|where|scatter|index_put|constant_pad")
@@ -191,23 +191,3 @@ def _inherited(causes: list[OpOrigin], name: str, flags: int) -> OpOrigin | None
     if causes and _MIXING.search(name):
         causes[0].is_mask = False
     return causes[0] if causes and (flags == NEGATIVE_INF or not causes[0].is_mask) else None
-
-
-def nonfinite_flags(tensor: Tensor) -> int:
-    """Return which kinds of non-finite value a tensor has. On a device, NaN hides the others."""
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return 0
-    if not is_plain_on_device(tensor):
-        return measure_all((tensor,)).flags
-    low, high = torch.stack(tensor.detach().aminmax()).tolist()
-    return flags_of_number(low) | flags_of_number(high)
-
-
-def is_plain_on_device(tensor: Tensor) -> bool:
-    """Return whether one reduction can check this tensor on its accelerator.
-
-    `measure_all` launches hundreds of kernels there.
-    """
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
-    is_float = tensor.is_floating_point() and tensor.element_size() > 1
-    return is_dense and is_float and not (tensor.is_cpu or tensor.is_meta)

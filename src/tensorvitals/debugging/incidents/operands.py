@@ -63,7 +63,8 @@ def outside_domain(op: str, operands: Operands, in_backward: bool) -> str | None
 def _largest(tensor: Tensor) -> float:
     # In chunks, since a float64 copy of a language model's logits takes gigabytes.
     parts = tensor.detach().reshape(-1).split(1 << 20)
-    return max(float(part.double().nan_to_num(0, 0, 0).abs().max()) for part in parts)
+    largest = [part.double().nan_to_num(0, 0, 0).abs().max() for part in parts]
+    return float(torch.stack(largest).max())
 
 
 def _count_phrase(where: Any, one: str, many: str, why: str) -> str | None:

@@ -18,6 +18,7 @@ from tensorvitals.debugging.incidents.diagnose import diagnose, failure_in, with
 from tensorvitals.debugging.incidents.io import Incident
 from tensorvitals.debugging.incidents.operands import explain
 from tensorvitals.debugging.incidents.replay_step import ModelWithWeights, Replay, rerun, trace
+from tensorvitals.debugging.incidents.shards import joined_weights
 from tensorvitals.debugging.incidents.spikes import replay_spike
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.model_copy import named_weights
@@ -75,7 +76,9 @@ def replay_incident(
         else:
             inputs = tensor_leaves([forward.inputs for forward in saved.snapshot.forwards])
             sandbox = Sandbox(model, inputs, Limits(), allow_in_process=True, allow_fork=allow_fork)
-            finding = _replay_step(saved, ModelWithWeights(model, sandbox, saved.weights), debug)
+            is_sharded = saved.placements and saved.snapshot.gap is None
+            weights = joined_weights(path, saved) if is_sharded else saved.weights
+            finding = _replay_step(saved, ModelWithWeights(model, sandbox, weights), debug)
     except ReplayError as error:
         raise ReplayError(f"Cannot replay {incident}: {error}.") from error
     return finding and dataclasses.replace(finding, rank=saved.rank, incident=str(path))
@@ -111,8 +114,10 @@ def _replay_step(incident: Incident, target: ModelWithWeights, debug: bool) -> F
     outcome = rerun(target, Replay(snapshot.forwards, backward=True))
     origin = failure_in(outcome, event) or outcome.in_gradient or outcome.in_output
     if origin is None:
-        if saved.layers_unrecorded:
-            raise ReplayError("the model does not reproduce it, so it may come from the loss")
+        gradients = tensor_leaves([forward.gradients for forward in snapshot.forwards])
+        may_be_in_loss = event.phase == "forward" or measure_all(tuple(gradients)).flags
+        if saved.layers_unrecorded and may_be_in_loss:
+            raise ReplayError("this model is finite. Either it is fixed, or the loss had the fault")
         if event.phase == "backward" and saved.reproduced is False:
             raise ReplayError("it does not come from the model's outputs, even before any fix")
         return None

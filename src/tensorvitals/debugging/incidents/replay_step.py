@@ -17,18 +17,14 @@ from tensorvitals import torch_internals
 from tensorvitals.capture.autograd.walk import walk
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
-from tensorvitals.debugging.incidents.nonfinite_tracer import (
-    NonFiniteTracer,
-    OpOrigin,
-    is_plain_on_device,
-    nonfinite_flags,
-)
+from tensorvitals.debugging.incidents.nonfinite_tracer import NonFiniteTracer, OpOrigin
 from tensorvitals.debugging.tracing import rng_autocast
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.op_tracer import without_saved_tensors
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError, Sandbox
 from tensorvitals.debugging.tracing.snapshot import ForwardCall
 from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.nonfinite import is_plain_on_device, nonfinite_flags
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 

@@ -5,9 +5,10 @@ import math
 import shlex
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
@@ -17,6 +18,7 @@ from tensorvitals.debugging.incidents import io
 from tensorvitals.debugging.incidents.diagnose import Diagnosis
 from tensorvitals.debugging.incidents.options import Incidents
 from tensorvitals.debugging.incidents.rank_vote import VOTE_SECONDS
+from tensorvitals.debugging.incidents.shards import placement_of, shard_placements
 from tensorvitals.debugging.incidents.size_limit import within_limits
 from tensorvitals.debugging.incidents.tensor_files import OutOfTimeError
 from tensorvitals.debugging.tracing.model_copy import named_weights
@@ -32,12 +34,12 @@ class IncidentSaver:
 
     def __init__(
         self,
-        model: nn.Module,
+        model_index: ModelIndex,
         dispatcher: RecordDispatcher,
         limits: Incidents,
         step_buffer: StepSnapshotBuffer,
     ) -> None:
-        self._model = model
+        self._model_index = model_index
         self._dispatcher = dispatcher
         self._limits = limits
         self._step_buffer = step_buffer
@@ -51,17 +53,12 @@ class IncidentSaver:
         """
         dispatcher = self._dispatcher
         event = diagnosis.event if diagnosis else None
-        op = diagnosis.op if diagnosis else None
         call = diagnosis.module_call if diagnosis else None
         if not dispatcher.writer.sync():
             return finding
         try:
             with torch_internals.unobserved():
-                weights = {n: torch_internals.local_shard(w) for n, w in named_weights(self._model)}
-                heading = finding.kind, finding.step, finding.rank, finding.message
-                incident = io.Incident(
-                    *heading, event.where if event else finding.where, event, snapshot, weights, op
-                )
+                incident = self._incident(finding, diagnosis, snapshot)
                 incident = within_limits(incident, self._limits, call, self._step_buffer.settings())
                 path = self._write(incident, began_at)
         except Exception as error:
@@ -70,6 +67,8 @@ class IncidentSaver:
                 f"the incident of step {finding.step} could not be saved ({error}). "
                 "Training continues, and the finding is kept."
             )
+            return finding
+        if event and event.arrival is not None:
             return finding
         self._save_bad_samples(finding, event, snapshot)
         command = f"Next: tensorvitals replay {shlex.quote(short_path(path))}"
@@ -80,6 +79,32 @@ class IncidentSaver:
         else:
             info(f"The step is saved in {short_path(path)}")
         return dispatcher.amend(dataclasses.replace(finding, incident=str(path)))
+
+    def _incident(
+        self, finding: Finding, diagnosis: Diagnosis | None, snapshot: StepSnapshot
+    ) -> io.Incident:
+        event = diagnosis.event if diagnosis else None
+        weights: dict[str, Tensor]
+        if diagnosis and diagnosis.alone:
+            snapshot, weights = diagnosis.alone
+            placements = {name: placement_of(weight) for name, weight in weights.items()}
+        else:
+            named = named_weights(self._model_index.model)
+            weights = {name: torch_internals.local_shard(weight) for name, weight in named}
+            placements = shard_placements(self._model_index)
+        if event and event.arrival is not None:
+            reason = "it holds only this rank's shards. Give the incident of the rank of origin"
+            snapshot = StepSnapshot([], [], snapshot.batch_dim, reason)
+        return io.Incident(
+            *(finding.kind, finding.step, finding.rank, finding.message),
+            where=event.where if event else finding.where,
+            event=event,
+            snapshot=snapshot,
+            weights=weights,
+            op=diagnosis.op if diagnosis else None,
+            placements=placements,
+            attempt=self._dispatcher.writer.attempt_number,
+        )
 
     def _write(self, incident: io.Incident, began_at: float) -> Path:
         dispatcher = self._dispatcher

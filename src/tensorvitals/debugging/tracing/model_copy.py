@@ -20,7 +20,7 @@ from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.module_names import is_within
 from tensorvitals.debugging.tracing import generators
 from tensorvitals.debugging.tracing.sandbox import Isolation
-from tensorvitals.debugging.tracing.snapshot import ForwardCall
+from tensorvitals.debugging.tracing.snapshot import ForwardCall, GatheredWeights
 from tensorvitals.torch_internals import dynamo
 from tensorvitals.torch_internals.distributed import flat_shard
 from tensorvitals.torch_internals.pytree import ATOMS, child_items, have_equal_tensors, tree_map
@@ -63,6 +63,7 @@ class ModelCopy:
         self.leaves: list[Tensor] = []  # the autograd leaves other than the weights
         self._precision = precision
         self._within = within
+        self._is_gathered = isinstance(weights, GatheredWeights)
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._copy_ids: set[int] = set()
         self._replacement_weights = {
@@ -153,15 +154,15 @@ class ModelCopy:
                 raise ReplayError("its weights are sharded over the ranks")
             self.originals.add(id(value))
             data = self._replacement_weights.get(id(value), value)
+            if self._is_gathered and torch_internals.has_own_dispatch(data):
+                return nn.Parameter(torch.empty(0), False)  # of a module that is not replayed
             if data.shape != value.shape:
                 raise ReplayError(f"a weight has shape {[*value.shape]}, not {[*data.shape]}")
             widen = id(value) in self._widened
+            data = data.detach()
             # The replacement of a sharded weight already has the forward's device and dtype.
-            data = (
-                data.detach()
-                if torch_internals.has_own_dispatch(value)
-                else data.detach().to(value)
-            )
+            if not torch_internals.has_own_dispatch(value):
+                data = data.to(value.device, data.dtype if self._is_gathered else value.dtype)
             copied = self._copy_tensor(data, widen=widen, is_weight=True)
             return nn.Parameter(copied, value.requires_grad)
         if isinstance(value, Tensor):

@@ -36,6 +36,10 @@ class StepSnapshot:
     gap: str | None = None  # why the step cannot be replayed, if it cannot
 
 
+class GatheredWeights(dict[str, Tensor]):
+    """Whole weights of a sharded model. A replay keeps their dtypes, which FSDP may have chosen."""
+
+
 @dataclass
 class SavedOp:
     """The op at fault, with its operands as they were before it ran."""

@@ -4,7 +4,7 @@ import copy
 import functools
 import time
 import weakref
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.tracing import generators, rng_autocast, user_code
 from tensorvitals.debugging.tracing.module_state import MAX_COPY_BYTES, ModuleState, PackedTensors
 from tensorvitals.debugging.tracing.snapshot import ForwardCall, StepSnapshot
-from tensorvitals.stats.measure import measure_all
+from tensorvitals.stats.nonfinite import nonfinite_flags
 from tensorvitals.torch_internals.dynamo import never_compiled
 from tensorvitals.torch_internals.pytree import have_equal_tensors, tensor_leaves, tree_map
 
@@ -225,7 +225,8 @@ class StepSnapshotBuffer:
         forwards = self._current.unpacked()
         at_start = forwards[0].state if forwards else {}
         for name, table, key in self._state.locations:
-            if name in at_start and _flags(table.get(key)) & ~_flags(at_start[name]):
+            flags = _flags(table.get(key)) if name in at_start else 0
+            if flags and flags & ~_flags(at_start[name]):
                 table[key] = tree_map(at_start[name], lambda tensor: tensor.detach().clone())
 
     def _scan_modules(self) -> None:
@@ -299,4 +300,4 @@ def _keep_gradient(
 
 
 def _flags(value: Any) -> int:
-    return measure_all(tuple(tensor_leaves(value))).flags
+    return functools.reduce(or_, map(nonfinite_flags, tensor_leaves(value)), 0)

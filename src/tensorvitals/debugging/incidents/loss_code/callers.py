@@ -22,7 +22,7 @@ from tensorvitals.debugging.incidents.loss_code.runtime import Runtime
 from tensorvitals.debugging.incidents.loss_code.scope import Scope
 from tensorvitals.debugging.incidents.loss_code.syntax import Position, Sources
 from tensorvitals.debugging.incidents.loss_code.tracer import UnknownValueError
-from tensorvitals.debugging.incidents.nonfinite_tracer import nonfinite_flags
+from tensorvitals.stats.nonfinite import nonfinite_flags
 
 
 class Callers:

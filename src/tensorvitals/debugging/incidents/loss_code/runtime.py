@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributions import Distribution, Transform
 
 from tensorvitals import torch_internals
+from tensorvitals.debugging.incidents.ablations import batch_size
 from tensorvitals.debugging.incidents.loss_code import access, syntax
 from tensorvitals.debugging.incidents.loss_code.frames import UNKNOWN, FrameRecord, MicroBatch
 from tensorvitals.debugging.incidents.loss_code.scope import Scope
@@ -261,8 +262,7 @@ class Runtime:
 
     def _follow_samples(self, index: int, output: Any) -> None:
         dim = self._batch_dim
-        inputs = tensor_leaves(self._calls[index][0].inputs)
-        size = next((t.size(dim) for t in inputs if -t.dim() <= dim < t.dim()), 0)
+        size = batch_size(self._calls[index][0], dim)
         for tensor in tensor_leaves(output):
             if size and -tensor.dim() <= dim < tensor.dim() and tensor.size(dim) == size:
                 layout = BatchLayout(index, size, dim, tensor.shape)
