@@ -1,6 +1,7 @@
 """Prints each benchmark as a Markdown table, and exits with 1 if a limit is passed."""
 
 import argparse
+import functools
 import multiprocessing
 import statistics
 import sys
@@ -30,7 +31,7 @@ from benchmarks import (
 )
 from benchmarks.tables import heading, row
 from benchmarks.tools import TOOLS
-from benchmarks.workloads import DISTILGPT2, WORKLOADS
+from benchmarks.workloads import PRETRAINED, WORKLOADS, Workload
 
 CUDA_LIMIT, STACK_LIMIT, BYTES_LIMIT = 1.03, 1.08, 12
 
@@ -42,15 +43,25 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def steps(options: argparse.Namespace) -> Iterator[str]:
-    heading("step time ÷ bare (95% interval)", *options.models)
-    for tool in options.tools:
-        results = {name: alone(step_time.measure, WORKLOADS[name], tool) for name in options.models}
-        row(tool, *(ratio for ratio, _ in results.values()))
+    workloads = {name: WORKLOADS[name] for name in options.models}
+    yield from _step_times(workloads, options.tools)
+
+
+def pretrained(name: str, options: argparse.Namespace) -> Iterator[str]:
+    yield from _step_times({name: PRETRAINED[name]}, ["tensorvitals"])
+
+
+def _step_times(workloads: dict[str, Workload], tools: list[str]) -> Iterator[str]:
+    heading("step time ÷ bare (95% interval)", *workloads)
+    for tool in tools:
+        results = [alone(step_time.measure, workload, tool) for workload in workloads.values()]
+        row(tool, *(result.ratio for result in results))
         if tool == "tensorvitals":
-            row("(a bare step, ms)", *(f"{bare * 1e3:.1f}" for _, bare in results.values()))
-            for name, (ratio, _) in results.items():
-                if ratio.value > WORKLOADS[name].limit:
-                    yield f"step time on {name}: {ratio} > {WORKLOADS[name].limit}"
+            row("(as `report` gives it)", *(f"{one.reported_ratio:.3f}" for one in results))
+            row("(a bare step, ms)", *(f"{one.bare_seconds * 1e3:.1f}" for one in results))
+            for (name, workload), result in zip(workloads.items(), results, strict=True):
+                if result.ratio.value > workload.limit:
+                    yield f"step time on {name}: {result.ratio} > {workload.limit}"
 
 
 def floors(options: argparse.Namespace) -> Iterator[str]:
@@ -59,18 +70,10 @@ def floors(options: argparse.Namespace) -> Iterator[str]:
     heading("model", *columns)
     for name in options.models:
         size = alone(floor.bytes_a_step, WORKLOADS[name])
-        hooks, bare = alone(step_time.measure, WORKLOADS[name], "empty_hooks")
+        hooks, bare, _ = alone(step_time.measure, WORKLOADS[name], "empty_hooks")
         share = size / speed / bare
         row(name, f"{size / 1e6:.1f}", f"{share:.3f}", hooks, f"{max(hooks.value, 1) + share:.3f}")
     yield from ()
-
-
-def pretrained(options: argparse.Namespace) -> Iterator[str]:
-    ratio, bare = alone(step_time.measure, DISTILGPT2, "tensorvitals")
-    heading("model", "step time ÷ bare (95% interval)", "a bare step, ms")
-    row("distilgpt2", ratio, f"{bare * 1e3:.1f}")
-    if ratio.value > DISTILGPT2.limit:
-        yield f"step time on distilgpt2: {ratio} > {DISTILGPT2.limit}"
 
 
 def modules(options: argparse.Namespace) -> Iterator[str]:
@@ -205,7 +208,7 @@ PARTS = {
     "kernel": kernels,
     "steps": steps,
     "floor": floors,
-    "distilgpt2": pretrained,
+    **{name: functools.partial(pretrained, name) for name in PRETRAINED},
     "stacks": stacks,
     "modules": modules,
     "import": imports,

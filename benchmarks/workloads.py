@@ -95,8 +95,24 @@ class DistilGPT2(nn.Module):
         return self.lm(tokens, use_cache=False).logits
 
 
+class SmolLoRA(nn.Module):
+    """SmolLM2-135M with adapters of rank 16 on all its linear layers but the head."""
+
+    def __init__(self) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.lm = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")).train()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm(tokens, use_cache=False).logits
+
+
 def short_token_batch() -> tuple[Tensor, Tensor]:
-    return torch.randint(50257, (1, 128)), torch.randint(50257, (128,))
+    return torch.randint(49152, (1, 128)), torch.randint(49152, (128,))
 
 
 def token_batch() -> tuple[Tensor, Tensor]:
@@ -121,18 +137,22 @@ class Workload:
 
 
 WORKLOADS = {
-    "gpt": Workload(GPT, token_batch, 4, 1.05),
-    "cnn": Workload(resnet18, image_batch, 2, 1.05),
-    "mlp": Workload(mlp, vector_batch, 128, 1.20),
+    "gpt": Workload(GPT, token_batch, 4, 1.03),
+    "cnn": Workload(resnet18, image_batch, 2, 1.03),
+    "mlp": Workload(mlp, vector_batch, 128, 1.15),
 }
-DISTILGPT2 = Workload(DistilGPT2, short_token_batch, 1, 1.08)
+PRETRAINED = {
+    "distilgpt2": Workload(DistilGPT2, short_token_batch, 1, 1.08),
+    "lora": Workload(SmolLoRA, short_token_batch, 1, 1.05),
+}
 
 
 class Training:
     def __init__(self, workload: Workload) -> None:
         torch.manual_seed(0)
         self.model = workload.model()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=1e-4)
         self._batches = [workload.batch() for _ in range(61)]
         self._steps = 0
 

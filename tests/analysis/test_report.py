@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from recorded import finding, quick_rows, rows_of, start
 
-from tensorvitals.analysis.report import CoverageGap, Overhead, build_report
+from tensorvitals.analysis.overhead import Overhead
+from tensorvitals.analysis.report import CoverageGap, build_report
 from tensorvitals.core.records import OBJECTIVE, MetricsRecord, SeriesKey
 from tensorvitals.store.format import parquet_segment
 
@@ -126,6 +127,17 @@ def test_objective_stands_in_for_a_loss_that_was_not_logged(tmp_path):
     writer.add_metrics(MetricsRecord(0, 0.0, (OBJECTIVE,), (2.0,)))
     writer.close(last_step=0)
     assert [loss.name for loss in build_report(tmp_path).losses] == [OBJECTIVE]
+
+
+def test_cost_of_a_step_leaves_out_the_first_steps_and_other_one_off_work(tmp_path):
+    writer = start(tmp_path)
+    first = {"steps": 66, "wall_seconds": 9, "hook_seconds": 1.264, "writer_seconds": 0.3}
+    totals = {"steps": 166, "wall_seconds": 19, "hook_seconds": 1.664, "writer_seconds": 0.4}
+    writer.add_event("cost", totals | {"first_steps": first, "one_off_seconds": {"audit": 2}})
+    writer.close(last_step=None)
+    cost = build_report(tmp_path).cost
+    assert (cost.share, cost.hook_ms_per_step) == pytest.approx((0.05, 4))
+    assert cost.one_off_seconds == pytest.approx({"audit": 2, "first steps": 1})
 
 
 def test_cost_adds_up_attempts_and_coverage_is_the_latest_grouped_by_reason(tmp_path):

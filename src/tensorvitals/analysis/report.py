@@ -10,6 +10,7 @@ from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
+from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.core.findings import Finding
 from tensorvitals.distributed.placements import Placements
@@ -38,15 +39,6 @@ class DroppedSteps:
     step: int
     last_step: int
     reason: str
-
-
-@dataclass(frozen=True)
-class Overhead:
-    """The time that tensorvitals itself took."""
-
-    share: float  # the fraction of wall time, for hooks and writer together
-    hook_ms_per_step: float
-    writer_ms_per_step: float
 
 
 @dataclass(frozen=True)
@@ -118,7 +110,7 @@ def build_report(path: Path | RunSource) -> Report:
         layers_rank=rank if is_single_rank else None,
         uncovered=_uncovered(reader),
         gaps=_dropped_steps(reader),
-        cost=_overhead(reader, rank),
+        cost=overhead(reader.events("cost", [rank])),
         step_time=latest_breakdown(reader, rank),
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
@@ -183,14 +175,3 @@ def _dropped_steps(reader: RunSource) -> list[DroppedSteps]:
 def _continues(earlier: DroppedSteps, gap: DroppedSteps) -> bool:
     is_alike = (earlier.what, earlier.reason) == (gap.what, gap.reason)
     return is_alike and gap.step <= earlier.last_step + 1
-
-
-def _overhead(reader: RunSource, rank: int) -> Overhead | None:
-    attempts = reader.events("cost", [rank])
-    steps, wall, hooks, writer = (
-        sum(attempt[key] for attempt in attempts)
-        for key in ("steps", "wall_seconds", "hook_seconds", "writer_seconds")
-    )
-    if not steps or not wall:
-        return None
-    return Overhead((hooks + writer) / wall, 1000 * hooks / steps, 1000 * writer / steps)

@@ -1,7 +1,7 @@
 """Turns tensors into the open step's rows of statistics, and guards against internal errors."""
 
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -63,6 +63,7 @@ class Recorder:
         self.scale: Number = 1.0  # the loss scale that gradients currently carry
         self.is_scaled = False
         self.seconds = 0.0  # spent in the hooks, besides `accumulator.seconds`
+        self.one_off_seconds: defaultdict[str, float] = defaultdict(float)  # of those, by kind
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered
         self.gap_reasons: dict[tuple[str, str | None], str] = {}  # by name and signal
         self._indices: dict[SeriesKey, int] = {}

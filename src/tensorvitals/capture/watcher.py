@@ -1,7 +1,6 @@
 """Assembles the step machine, the listeners and the hooks for one watched model."""
 
 from collections.abc import Sequence
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -31,6 +30,7 @@ from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
+from tensorvitals.capture.overhead import OverheadMeter
 from tensorvitals.capture.parameters import ParameterRecorder
 from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.protocols import Sink
@@ -136,7 +136,8 @@ class Watcher:
                 *extra_listeners,
                 self.steps.forward_nodes,
                 self._timing_hooks,
-                _CoverageAndCost(self),
+                _Coverage(self),
+                OverheadMeter(self.recorder),
                 self._timer,  # last, so that the others' time counts in the phase that ends
             ]
         )
@@ -272,35 +273,18 @@ class _HistogramSchedule(StepListener):
         recorder.recorded_steps += 1
 
 
-class _CoverageAndCost(StepListener):
-    """Records the coverage in steps with histograms, and the hooks' time once a second."""
+class _Coverage(StepListener):
+    """Records the coverage in steps with histograms, and at the end."""
+
+    only_inspects = True
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._recorder = watcher.recorder
-        self._steps = 0
-        self._began_at = 0.0
-        self._cost_reported_at = 0.0
-
-    def before_step(self, step: Step) -> None:
-        self._steps += 1
-        self._began_at = self._began_at or perf_counter()
 
     def on_step_end(self, step: Step) -> None:
         if self._recorder.details is not None:
             self._recorder.after_sync(self._watcher.report_coverage)
 
-    def after_step(self, step: Step) -> None:
-        if perf_counter() - self._cost_reported_at > 1:
-            self._report_cost()
-
     def on_close(self) -> None:
         self._recorder.run_guarded(self._watcher.report_coverage)
-        self._report_cost()
-
-    def _report_cost(self) -> None:
-        self._cost_reported_at = perf_counter()
-        if self._steps:
-            wall_seconds = self._cost_reported_at - self._began_at
-            seconds = self._recorder.seconds + self._recorder.accumulator.seconds
-            self._recorder.sink.add_cost(self._steps, wall_seconds, seconds)

@@ -74,6 +74,7 @@ class RecordDispatcher:
         writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
+        self._cost_of_start: dict[str, float] | None = None
         self._last_gap: dict[str, Any] | None = None
         self.lock = threading.RLock()  # any thread may log
         self.latest = LatestMetrics()
@@ -203,9 +204,13 @@ class RecordDispatcher:
             self._last_gap = gap
             self.writer.add_event("gap", gap)
 
-    def add_cost(self, steps: int, wall_seconds: float, hook_seconds: float) -> None:
-        cost = {"steps": steps, "wall_seconds": wall_seconds, "hook_seconds": hook_seconds}
-        self.writer.add_event("cost", cost | {"writer_seconds": self.writer.cpu_seconds})
+    def add_cost(self, totals: dict[str, float], one_off: dict[str, float], is_start: bool) -> None:
+        """Record the time taken so far. With `is_start`, it is that of the first steps."""
+        totals = totals | {"writer_seconds": self.writer.cpu_seconds}
+        if is_start:
+            self._cost_of_start = totals
+        apart = {"one_off_seconds": one_off, "first_steps": self._cost_of_start}
+        self.writer.add_event("cost", totals | apart)
 
     def step_for_logging(self, step: int | None) -> int:
         """Return the step to log to, with no model: each call that gives no step is a new one."""

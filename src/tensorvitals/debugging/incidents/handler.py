@@ -201,6 +201,13 @@ class IncidentHandler(StepListener):
             self._events = self._attribution.with_unnoticed_event(self._events)
         if not self._events and not self._dispatcher.has_alarms:
             return
+        began_at = time.monotonic()
+        try:
+            self._process_events(validation)
+        finally:
+            self._recorder.one_off_seconds["diagnosis"] += time.monotonic() - began_at
+
+    def _process_events(self, validation: tuple[str, Any] | None) -> None:
         events = self._events
         self._events = []
         self._began_at = time.monotonic()
