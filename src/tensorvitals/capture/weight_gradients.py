@@ -236,7 +236,8 @@ class WeightGradients(StepListener):
 
     def _current(self) -> tuple[Tensor | None, ...]:
         weights = self._parameters.tensors()
-        if len(set(map(id, weights))) < len(weights):  # absent, or tied after `watch`
+        ids = list(map(id, weights))
+        if len({id(None), *ids}) - 1 < len(ids) - ids.count(id(None)):  # tied after `watch`
             first = {id(weight): index for index, weight in reversed(list(enumerate(weights)))}
             weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
         return tuple(map(getattr, weights, repeat("grad"), repeat(None)))

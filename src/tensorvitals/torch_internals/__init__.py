@@ -8,7 +8,8 @@ import operator
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, count, repeat
 from types import FrameType
 from typing import Any
 
@@ -98,15 +99,12 @@ MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 member_tables: Callable[[nn.Module], Any] = operator.attrgetter(*MEMBER_TABLES)
 
 
-def hooked_after_accumulation(weights: Iterable[Tensor | None]) -> list[int]:
+def hooked_after_accumulation(weights: Sequence[Tensor | None]) -> list[int]:
     """Return the weights' indices where a hook gets the finished gradient, as an optimizer may."""
-    return [
-        index
-        for index, weight in enumerate(weights)
-        if weight is not None
-        and (weight._post_accumulate_grad_hooks or "_in_backward_optimizers" in weight.__dict__)
-        and weight.requires_grad
-    ]
+    hooked: set[int] = set()
+    for name in ("_post_accumulate_grad_hooks", "_in_backward_optimizers"):
+        hooked.update(compress(count(), map(getattr, weights, repeat(name), repeat(None))))
+    return [index for index in sorted(hooked) if getattr(weights[index], "requires_grad", False)]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -151,22 +151,26 @@ class ModuleState:
 
 
 def _views_of(value: Any) -> list[Any]:
-    if type(value) is dict:
-        return [value.keys(), value.values()]
-    return [value] if type(value) is list else []
+    if type(value) not in _CONTAINERS:
+        return []
+    views: list[Any] = [value.keys(), value.values()] if type(value) is dict else [value]
+    return views + [view for item in views[-1] for view in _views_of(item)]
 
 
 def _is_same(value: Any, copied: Any) -> bool:
-    """Return whether a container still holds the same objects as its copy."""
-    now, before = (list(chain.from_iterable(_views_of(one))) for one in (value, copied))
-    return len(now) == len(before) and all(map(is_, now, before))
+    """Return whether a container still holds the same atoms as its copy."""
+    return _holds_only_atoms(value) and value == copied
 
 
 def _may_be_steady(value: Any) -> bool:
-    if type(value) in _CONTAINERS:
-        items: Iterable[Any] = value.values() if type(value) is dict else value
-        return ATOMS.issuperset(map(type, items))
-    return type(value) in ATOMS or can_pack(value)
+    return _holds_only_atoms(value) or can_pack(value)
+
+
+def _holds_only_atoms(value: Any, depth: int = 0) -> bool:
+    if type(value) not in _CONTAINERS:
+        return type(value) in ATOMS
+    items: Iterable[Any] = chain(value, value.values()) if type(value) is dict else value
+    return depth <= 2 and all(_holds_only_atoms(item, depth + 1) for item in items)
 
 
 def _is_state(value: Any, depth: int = 0) -> bool:
