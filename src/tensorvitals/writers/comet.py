@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import sys
+import tokenize
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from tensorvitals.core.errors import UsageError, WriterError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.media.images import to_pil
 from tensorvitals.core.records import Media
+from tensorvitals.core.secrets.redact import redact_text
 from tensorvitals.core.version import __version__
 from tensorvitals.writers.base import RunInfo
 from tensorvitals.writers.common import EpochCounter, FailureReporter, flatten, rank_suffix
@@ -22,6 +24,7 @@ from tensorvitals.writers.tracker_base import (
     TrackerWriter,
     check_keywords,
     check_texts,
+    command_has_secret,
     require,
 )
 
@@ -30,10 +33,13 @@ if TYPE_CHECKING:
 
     from tensorvitals.writers.base import WriterOptions
 
-# Comet would otherwise capture the terminal, log the loss a second time, and upload arguments
-# whose secrets are not masked.
+# Comet would otherwise capture the terminal, log the loss a second time, and upload arguments and
+# uncommitted changes whose secrets are not masked.
 _QUIET = dict.fromkeys(
-    ("auto_output_logging", "auto_metric_logging", "auto_param_logging", "log_graph", "parse_args"),
+    (
+        *("auto_output_logging", "auto_metric_logging", "auto_param_logging", "log_graph"),
+        *("parse_args", "log_git_patch"),
+    ),
     False,
 )
 # Comet throttles all of an experiment's metrics above 12,000 values a minute.
@@ -51,9 +57,9 @@ class Comet(TrackerWriter):
             is already running, pass it: the writer does not end it to create its own.
         project: The project of a new experiment.
         start: More arguments for `comet_ml.start`.
-        settings: Arguments for `comet_ml.ExperimentConfig`. Comet's capture of output, arguments
-            and metrics is off unless enabled here. The main script is uploaded unless `log_code` is
-            false.
+        settings: Arguments for `comet_ml.ExperimentConfig`. Comet's capture of output, arguments,
+            metrics and the git patch is off unless enabled here. The main script is uploaded with
+            its secrets masked, unless `log_code` is false.
         **options: The options of `Writer`.
 
     Raises:
@@ -142,6 +148,8 @@ class Comet(TrackerWriter):
 
         saved_id = SavedRunId(self, run, "comet")
         settings = {"name": run.name + rank_suffix(self, run), **_QUIET, **self._settings}
+        if command_has_secret():
+            settings.setdefault("log_env_details", False)
         # Comet would upload its caller's file as the user's code, and the caller is this module.
         logs_code = (
             settings.get("log_code", comet_ml.get_config("comet.auto_log.code")) is not False
@@ -160,7 +168,8 @@ class Comet(TrackerWriter):
         saved_id.write(self._experiment.get_key())
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         if logs_code and script and Path(script).is_file():
-            self._experiment.log_code(file_name=script)
+            with tokenize.open(script) as file:
+                self._experiment.log_code(code=redact_text(file.read()), code_name=script)
 
     def _write_media(self, media: Media) -> None:
         experiment = self._experiment

@@ -7,12 +7,14 @@ import copy
 import importlib
 import inspect
 import random
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import Media
+from tensorvitals.core.secrets.redact import redact_command
 from tensorvitals.writers.base import RunInfo, Writer
 from tensorvitals.writers.common import FailureReporter, rank_suffix
 
@@ -55,6 +57,11 @@ class SavedRunId:
     def write(self, identifier: str) -> None:
         with contextlib.suppress(OSError):  # the run has already warned of an unwritable folder
             self._path.write_text(f"{identifier}\n")
+
+
+def command_has_secret() -> bool:
+    """Return whether the command line, which trackers upload unmasked, holds a secret."""
+    return redact_command(sys.argv) != sys.argv
 
 
 def require(module: str, extra: str) -> Any:

@@ -24,6 +24,7 @@ from tensorvitals.writers.tracker_base import (
     TrackerWriter,
     check_keywords,
     check_texts,
+    command_has_secret,
     require,
 )
 from tensorvitals.writers.wandb_history import append_row
@@ -138,8 +139,11 @@ class Wandb(TrackerWriter):
         init["reinit"] = "create_new"  # otherwise `wandb.init` returns the user's active run
         init |= {"id": earlier, "resume": "allow"} if (earlier := saved_id.read()) else {}
         # Capturing the terminal can set a signal handler, which only the main thread may do.
+        defaults: dict[str, Any] = {"console": "off"}
+        if command_has_secret():
+            defaults["x_disable_meta"] = True
         settings = self._init.get("settings") or {}
-        settings = {"console": "off", **settings} if isinstance(settings, Mapping) else settings
+        settings = {**defaults, **settings} if isinstance(settings, Mapping) else settings
         init |= {**self._init, "settings": settings}
         self._run = wandb.init(**init)
         # Otherwise the user's next `wandb.init()` would return this run, or finish it.

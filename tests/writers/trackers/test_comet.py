@@ -73,7 +73,10 @@ def test_an_experiment_is_made_filled_resumed_and_ended(play):
     assert assets["space_step6_labels.tsv"] == b"a b\nc\n"
     assert np.load(io.BytesIO(assets["array_step6.npy"])).tolist() == [[0, 1, 2], [3, 4, 5]]
     assert "the_node" in first.graphs[0]
-    assert [Path(a["fileName"]).name for a, _ in first.uploads("source_code")] == ["scenes.py"]
+    [(about, script)] = first.uploads("source_code")
+    assert Path(about["fileName"]).name == "scenes.py"
+    assert b"def own" in script
+    assert b"hush" not in script
 
     keys = [archive.about["offline_id"] for archive in (first, resumed, second)]
     assert keys[0] == keys[1] != keys[2]
