@@ -1,5 +1,7 @@
 """`every="auto"`: which steps read layers, and what the other steps still do."""
 
+from collections import Counter
+
 import pytest
 import torch
 from crossing import slow
@@ -26,6 +28,7 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture import budget, watcher
+from tensorvitals.distributed import rendezvous
 from tensorvitals.store import RunReader
 
 EARLY = list(range(budget.EARLY_STEPS))
@@ -130,6 +133,25 @@ def test_a_wrong_cadence_is_refused(options):
         Training().watch(**options)
 
 
+def test_ranks_agree_on_the_longest_period(one_step_in_16, monkeypatch):
+    runs = []
+    for rank in (0, 1):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setattr(rendezvous, "_runs_opened", Counter())  # as in a process of its own
+        training = Training(linear, optimizer=slowly, data=with_outliers(()))
+        runs.append((training, training.watch(name="job", audit=False), 4 << 2 * rank))
+    for _ in range(50):
+        for training, _, period in runs:
+            monkeypatch.setattr(budget, "choose_period", lambda *_, own=period: own)
+            training.run()
+    for _, run, _ in runs:
+        run.close()
+    for rank in (0, 1):
+        rows = vitals.load(run.path).stats("0", signal="output", ranks=rank)
+        assert rows["step"].to_pylist() == [*EARLY, 48]
+
+
 def with_large_frozen_layer():
     frozen = nn.Linear(1024, 1024).requires_grad_(False)
     return nn.Sequential(nn.Linear(4, 1024), frozen)
@@ -199,6 +221,18 @@ def test_a_hook_of_the_users_keeps_its_place():
         return rows_of(vitals.load(run.path))[2, "train", "0", "output", 0]
 
     assert rows(2) == rows(1)
+
+
+def test_running_out_of_memory_in_an_unread_step_names_the_layer():
+    def allocate(module, x):
+        if training.index == 2:
+            raise MemoryError
+        return x
+
+    training = Training(lambda: nn.Sequential(mlp(), nn.Sequential(Net(allocate))))
+    with pytest.raises(MemoryError), training.watch(every=4, rules=None) as run:
+        training.run(4)
+    assert [(f.kind, f.where) for f in run.findings] == [("out_of_memory", "1.0")]
 
 
 def compile_whole(model, backend):

@@ -7,6 +7,8 @@ import sys
 import threading
 
 import pytest
+from torch import ones
+from torch.optim import SGD
 from training import Training, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
@@ -105,6 +107,17 @@ def test_findings_come_always_and_layer_statistics_on_request():
     rms = recording.stats("first", signal="output")["rms"].to_pylist()
     assert layers.calls == [(step, {"layers/output/first/rms": rms[step]}) for step in (1, 3)]
     assert not any(name.startswith("layers") for _, values in plain.calls for name in values)
+
+
+def test_an_interval_keeps_the_layers_of_its_last_read_step(one_step_in_16):
+    keeper = Keeper(layer_stats="rms", every=20, include="layers/*/0*")
+    Training(
+        optimizer=lambda model: SGD(model.parameters(), 0),
+        data=lambda t: ones(6, 4) + t.index / 1e3,
+    ).record(60, writers=[keeper])
+    steps = {name: step for step, values in keeper.calls for name in values}
+    assert steps["layers/output/0/rms"] == 48
+    assert steps["layers/weight_grad/0.weight/rms"] == 59
 
 
 def test_only_rank_0_writes_unless_asked(monkeypatch):

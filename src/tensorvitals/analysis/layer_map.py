@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorvitals.analysis.step_bins import MAGNITUDES, STATISTICS, StatsQuery, reduce_run
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import MODES, SIGNALS, SeriesKey
+from tensorvitals.core.records import CADENCE, MODES, SIGNALS, SeriesKey
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunSource
 from tensorvitals.store.format.layout import NO_LIMIT
@@ -92,7 +92,9 @@ def _map(reader: RunSource, query: StatsQuery, columns: int) -> LayerMap:
     series = _in_forward_order([one for one, row in grid.seen.items() if row >= 0], grid.seen)
     rows = np.array([grid.seen[one] for one in series], np.int64)
     is_filled = np.logical_or(~np.isnan(grid.high).all((0, 1)), grid.flags.any(0))
-    shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1])
+    periods = (fact["data"]["period"] for fact in reader.events("fact") if fact["kind"] == CADENCE)
+    regular = max(periods, default=1) / grid.width
+    shown = _shown_columns(is_filled[: (last - grid.start) // grid.width + 1], regular)
     values = {}
     for place, statistic in enumerate(query.statistics):
         low, high = (ends[:, place][np.ix_(rows, shown)] for ends in (grid.low, grid.high))
@@ -109,14 +111,17 @@ def _map(reader: RunSource, query: StatsQuery, columns: int) -> LayerMap:
     return LayerMap(series, firsts, lasts, values, flags, [*grid.seen], merged)
 
 
-def _shown_columns(is_filled: Column) -> Column:
-    """Drop the regular gaps that `every` and evaluation leave. Longer gaps stay, as blanks."""
+def _shown_columns(is_filled: Column, regular: float) -> Column:
+    """Drop the regular gaps that `every` and evaluation leave. Longer gaps stay, as blanks.
+
+    A gap of up to `regular` columns is dropped even if most columns have none, as early in a run.
+    """
     filled = np.flatnonzero(is_filled)
     if len(filled) < 2:
         return filled
     jumps = np.diff(filled)
     is_shown = is_filled.copy()
-    for place in np.flatnonzero(jumps > _GAP * np.median(jumps)):
+    for place in np.flatnonzero(jumps > max(_GAP * np.median(jumps), regular)):
         is_shown[filled[place] : filled[place + 1]] = True
     return np.flatnonzero(is_shown)
 

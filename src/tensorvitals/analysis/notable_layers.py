@@ -72,9 +72,12 @@ class _TrainingRows:
         return merge_ranks(rows, self._placements) if len(self._ranks) > 1 else rows
 
     def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
-        """Return one rank's recorded steps, and roughly how many rows all ranks have per step."""
+        """Return the steps in which a rank read layers, and about how many rows all have in one."""
         rows = self._reader.rows("stats", StepSet.between(first, last), [rank], _TRAINING.keep)
         steps, sizes = np.unique(schemas.to_numpy(rows["step"]), return_counts=True)
+        is_of_a_layer = ~where_label(rows["signal"], "weight_grad".__eq__)
+        if is_of_a_layer.any():
+            steps = np.unique(schemas.to_numpy(rows["step"])[is_of_a_layer])
         return steps.tolist(), int(sizes.max(initial=1)) * len(self._ranks)
 
     def survey(

@@ -228,7 +228,17 @@ def _unmergeable(
     is_larger = is_update & counted & (values > UPDATE_SAMPLE_VALUES * calls)
     is_mixed = (number_of(is_sample) > 0) & (number_of(is_larger) > 0)
     is_uneven = is_update & (is_mixed | (number_of(is_update) < number_of(is_weight)))
+    is_uneven |= _lacks_parts(rows, placements)
     return np.asarray(is_term | is_uneven | _in_several_stages(rows, name, placements))
+
+
+def _lacks_parts(rows: pa.RecordBatch, placements: Placements) -> Column:
+    """Mark the parts of split tensors, in the steps in which only some ranks read layers."""
+    is_split = where_label(rows["name"], placements.sharded().__contains__)
+    if placements.tensor_parallel_ranks():
+        is_split |= where_label(rows["signal"], lambda s: s not in (*PARAMETER_SIGNALS, "buffer"))
+    is_split &= ~where_label(rows["signal"], "weight_grad".__eq__)
+    return np.asarray(is_split & np.isin(schemas.to_numpy(rows["step"]), placements.uneven_steps))
 
 
 def _has_unknown_size(rows: pa.RecordBatch, placements: Placements) -> Column:

@@ -13,6 +13,7 @@ from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import SAMPLED_LAYERS
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import layout
@@ -156,7 +157,7 @@ def _uncovered(reader: RunSource) -> list[CoverageGap]:
     for reason, gaps in by_reason.items():
         names, signals = (list(dict.fromkeys(g[key] for g in gaps)) for key in ("name", "signal"))
         groups.append(CoverageGap(reason, names, [] if None in signals else signals))
-    return sorted(groups, key=lambda group: -len(group.names))
+    return sorted(groups, key=lambda group: (SAMPLED_LAYERS not in group.names, -len(group.names)))
 
 
 def _dropped_steps(reader: RunSource) -> list[DroppedSteps]:

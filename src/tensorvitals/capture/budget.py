@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number, is_remote
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
@@ -13,7 +14,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_cost import StepCounts
 from tensorvitals.core.nonfinite_event import NonFiniteEvent
-from tensorvitals.core.records import CADENCE, ROW, Fact
+from tensorvitals.core.records import CADENCE, EXTRA_READ, ROW, SAMPLED_LAYERS, Fact
 from tensorvitals.stats.moments import MomentsBatch
 
 EARLY_STEPS = 33  # of each attempt, all of which are read
@@ -65,10 +66,14 @@ class Budget(StepListener):
         self._gradients = gradients
         self._counts = StepCounts(model_index, recorder.sink.series)
         self._period = 1
-        self._read_until = first_step + EARLY_STEPS
+        self._early_until = first_step + EARLY_STEPS
+        self._read_until = self._early_until
+        self._proposed_at: int | None = None  # the step whose counts the ranks have shared
         self._bursts_left = float(_SAVED_BURSTS)
         self._alarms = recorder.sink.alarms
         self._is_unusual = False
+        self._last_batch: tuple[int, list[int]] = first_step, []  # its step and fingerprints
+        self._batches_vary = False  # between the latest two consecutive steps that were read
         self._loss = _JumpDetector()
         self._norm = _JumpDetector()
 
@@ -85,6 +90,9 @@ class Budget(StepListener):
         is_needed = step.inspects_loss or self._recorder.dumper is not None
         step.recorded = is_needed or self._is_due(number)
         step.next_is_recorded = self._is_due(number + 1)
+        step.is_extra = step.recorded and number >= self._early_until and number % self._period > 0
+        if step.is_extra and self._recorder.sink.is_distributed:
+            self._recorder.sink.add_fact(Fact(EXTRA_READ, number, {}))
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         if step.recorded:
@@ -115,24 +123,52 @@ class Budget(StepListener):
         if (gradients := self._gradients()) is not None and not gradients.flags:
             self._is_unusual |= self._norm.jumps_to(math.sqrt(gradients.squares))
 
+    def _look_for_repeats(self, step: int, rows: NDArray[np.void]) -> None:
+        """Only consecutive steps can tell a loader that is stuck from a short epoch."""
+        series = self._recorder.sink.series
+        inputs = rows[[series[index].signal == "input" for index in rows["series"].tolist()]]
+        batch = inputs["fingerprint"].tolist()
+        earlier_step, earlier = self._last_batch
+        if step == earlier_step + 1:
+            self._batches_vary = batch != earlier
+        else:
+            self._is_unusual |= self._batches_vary and batch == earlier
+        self._last_batch = step, batch
+
     def _count(self, step: int, has_details: bool) -> None:
         """Add a step's rows to the counts. After a step with histograms, choose the period."""
-        self._counts.add_step(np.frombuffer(self._recorder.accumulator.rows(), ROW))
+        rows = np.frombuffer(self._recorder.accumulator.rows(), ROW)
+        self._look_for_repeats(step, rows)
+        self._counts.add_step(rows)
         if not has_details:
             return
         backend = self._recorder.backend
         uses_ops = isinstance(backend, AsyncBackend) and backend.reads_with_ops()
         read_share, steady_share = self._counts.take_shares(uses_ops)
-        if (period := choose_period(read_share, steady_share, self._budget)) != self._period:
-            self._period = period
-            cadence = {
-                "period": period,
-                "since": max(step + 1, self._read_until),
-                "budget": self._budget,
-                "read_share": round(read_share, 4),
-                "steady_share": round(steady_share, 4),
-            }
-            self._recorder.sink.add_fact(Fact(CADENCE, step, cadence))
+        period = choose_period(read_share, steady_share, self._budget)
+        if self._recorder.sink.is_distributed:
+            period = self._agree(step, period)
+        if period == self._period:
+            return
+        self._period = period
+        shares = {"read_share": round(read_share, 4), "steady_share": round(steady_share, 4)}
+        self._recorder.sink.add_fact(Fact(CADENCE, step, {"period": period, **shares}))
+        self._recorder.gap_reasons[SAMPLED_LAYERS, None] = (
+            f"read in one step of {period}, to fit a budget of {100 * self._budget:g}%, and at the "
+            "start and after anything unusual (every=1 reads all)"
+        )
+
+    def _agree(self, step: int, period: int) -> int:
+        """Propose a period, and return the longest that any rank proposed the time before.
+
+        Ranks exchange gradients at every step, so those proposals are complete without a wait.
+        """
+        sink = self._recorder.sink
+        earlier = self._proposed_at
+        self._proposed_at = step
+        sink.tell_ranks(f"period {period} at {step}")
+        periods = (1 << power for power in reversed(range(_MAX_PERIOD.bit_length())))
+        return next((p for p in periods if sink.was_told(f"period {p} at {earlier}")), period)
 
 
 class _JumpDetector:

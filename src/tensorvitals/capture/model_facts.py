@@ -20,7 +20,7 @@ from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.console import info
 from tensorvitals.torch_internals import distributed
 
-_STATE_PERIOD = 8  # recorded steps
+_STATE_PERIOD = 8  # steps
 _TRACED_STEPS = 2  # only the first few, since walking a whole graph is slow
 _MAX_GRAPHS_A_STEP = 4
 _MAX_CHANGES = 256  # of one kind, for a loop that changes something at every step
@@ -48,6 +48,8 @@ class ModelFactCollector(StepListener):
         self._steps = 0
         self._graphs = 0
         self._state_is_due = False
+        self._next_state = 0  # the step in which it is due
+        self._validated_at: int | None = None
         self._was_training = False
         self._parameters_signature: object = None
         self._last_emitted: dict[str, dict[str, Any]] = {}
@@ -74,13 +76,15 @@ class ModelFactCollector(StepListener):
             self._emit_placement()
 
     def on_step_begin(self, step: Step) -> None:
+        if step.records_gradients and (self._steps < 2 or step.number >= self._next_state):
+            self._state_is_due = True
+            self._next_state = (step.number // _STATE_PERIOD + 1) * _STATE_PERIOD
         if not step.recorded:
             return
         if not self._steps:
             self._emit("modules", {"types": model_summary.module_types(self._model_index)})
             self._emit_parameters()
             self._inspect_parallelism()
-        self._state_is_due |= self._steps < 2 or self._steps % _STATE_PERIOD == 0
         self._steps += 1
         self._is_tracing = self._traces_left > 0 and self._recorder.details is not None
         self._traces_left -= self._is_tracing
@@ -90,6 +94,10 @@ class ModelFactCollector(StepListener):
     def saw_output(self, layer: Layer, tensor: Tensor) -> None:
         """Note a layer's first output. This is called only in steps that take histograms."""
         self._roles.saw_output(layer.name, tensor, mark=self._is_tracing)
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if not (step.recorded or torch.is_grad_enabled()):  # else its rows show it
+            self._validated_at = step.number
 
     def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
         if step.recorded:
@@ -101,6 +109,8 @@ class ModelFactCollector(StepListener):
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         if not step.recorded:
+            if step.records_gradients:
+                self._emit_state_if_due()
             return
         self._zero_grad_checks[optimizer].update_begins()
         if self._has_ddp and not (self._is_reduced or self._is_local_sgd or optimizer.has_closure):
@@ -174,6 +184,8 @@ class ModelFactCollector(StepListener):
             self._last_emitted[kind] = data
             self._changes[kind] = self._changes.get(kind, 0) + 1
             is_last = kind == "modes" and self._changes[kind] == _MAX_CHANGES
+            if kind == "modes" and self._validated_at is not None:
+                data = data | {"validated_at": self._validated_at}
             self._add(kind, {"parts": []} if is_last else data)
 
     def _add(self, kind: str, data: dict[str, Any]) -> None:

@@ -261,7 +261,7 @@ class _HistogramSchedule(StepListener):
         self._recorder = watcher.recorder
 
     def on_step_begin(self, step: Step) -> None:
-        if not step.recorded:
+        if not step.recorded or step.is_extra:  # so that all ranks and runs take the same steps
             return
         recorder = self._recorder
         if recorder.histograms_are_due():

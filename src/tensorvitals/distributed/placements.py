@@ -2,8 +2,9 @@
 
 import bisect
 import dataclasses
+from collections import Counter
 
-from tensorvitals.core.records import Placement
+from tensorvitals.core.records import EXTRA_READ, Placement
 from tensorvitals.store import RunSource
 
 _FIELDS = {field.name for field in dataclasses.fields(Placement)}
@@ -14,10 +15,15 @@ class Placements:
 
     def __init__(self, reader: RunSource) -> None:
         self._by_rank: dict[int, list[tuple[int, Placement]]] = {}
+        extra_reads: Counter[int] = Counter()  # ranks, by step
         for event in reader.events("fact") if reader.world_size() > 1 else ():
             if event["kind"] == "placement":
                 placement = Placement(**{k: v for k, v in event["data"].items() if k in _FIELDS})
                 self._by_rank.setdefault(event["rank"], []).append((event["step"], placement))
+            elif event["kind"] == EXTRA_READ:
+                extra_reads[event["step"]] += 1
+        # The steps in which only some of the ranks read layers.
+        self.uneven_steps = [step for step, n in extra_reads.items() if n < len(self._by_rank)]
         # The steps at which any rank's placement changes.
         self.change_steps = sorted(
             {step for history in self._by_rank.values() for step, _ in history}
@@ -33,6 +39,9 @@ class Placements:
 
     def partial_gradients(self) -> set[str]:
         return {name for placement in self._all() for name in placement.partial_gradients}
+
+    def sharded(self) -> set[str]:
+        return {name for placement in self._all() for name in placement.shards}
 
     def tensor_parallel_ranks(self) -> dict[int, int]:
         """Return the ranks that share a batch with another, each with the lowest of its group."""

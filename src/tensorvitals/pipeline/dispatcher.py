@@ -212,6 +212,13 @@ class RecordDispatcher:
         apart = {"one_off_seconds": one_off, "first_steps": self._cost_of_start}
         self.writer.add_event("cost", totals | apart)
 
+    def tell_ranks(self, key: str) -> None:
+        """Leave a mark in the run folder, which `was_told` finds on every rank."""
+        self.writer.is_first_to_announce(key)
+
+    def was_told(self, key: str) -> bool:
+        return self.writer.was_announced(key)
+
     def step_for_logging(self, step: int | None) -> int:
         """Return the step to log to, with no model: each call that gives no step is a new one."""
         now = self.step + (not self._is_empty) if step is None else step

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine import layer_predicates
@@ -48,6 +49,9 @@ class ExplodingGradient(LayerRule):
         self._high_steps: deque[int] = deque(maxlen=self.steps)
         self._count = 0  # steps seen
         self._high_counts: deque[int] = deque(maxlen=self.steps)
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        return super().check(block.with_unread_steps)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
@@ -43,6 +44,8 @@ class RepeatedBatch(LayerRule):
         self._fresh = StreakCounter(_FRESH_STEPS)
         self._last_fingerprint = np.zeros(1, np.uint64)
         self._fresh_from: int | None = None
+        self._last_step = -2
+        self._neighbors_differ = False  # the latest two consecutive steps had different batches
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
@@ -56,7 +59,7 @@ class RepeatedBatch(LayerRule):
         self._last_fingerprint = fingerprints[-1:]
         if hits := self._fresh.update_one(steps, ~is_same, seen[seen]):
             self._fresh_from = int(hits.since[0])
-        if hits := self._streaks.update_one(steps, is_same, seen[seen]):
+        if hits := self._streaks.update_one(steps, self._is_stuck(steps, is_same), seen[seen]):
             since = hits.since[0]
             got_stuck = self._fresh_from is not None and self._fresh_from < since
             yield self.candidate(
@@ -72,6 +75,14 @@ class RepeatedBatch(LayerRule):
                 ),
                 "check that the loop takes a new batch: next(iter(loader)) starts again each time.",
             )
+
+    def _is_stuck(self, steps: NDArray[np.int64], is_same: Mask) -> Mask:
+        """Leave out a short epoch, which may show the same batch in each step that is read."""
+        is_next = np.diff(steps, prepend=self._last_step) == 1
+        differs = np.append(self._neighbors_differ, ~is_same[is_next])[is_next.cumsum()]
+        self._last_step = int(steps[-1])
+        self._neighbors_differ = bool(differs[-1])
+        return np.asarray(is_same & ~differs)
 
 
 class InputScale(LayerRule):

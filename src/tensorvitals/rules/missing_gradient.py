@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.label_facts import NO_LABELS
 from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import GRAD_NORM, Fact, SeriesKey
@@ -67,9 +68,12 @@ class NoGradient(LayerRule):
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
+    def check(self, block: Block) -> Iterator[Finding]:
+        if period := self._zeros.update(block.with_unread_steps):
+            self._waiting.append(self._all_zero(period))
+        return super().check(block)
+
     def candidates(self, block: Block) -> Iterator[Candidate]:
-        if period := self._zeros.update(block):
-            yield self._all_zero(period)
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
         first_rows = weight.present[:, known:].argmax(0).tolist()
@@ -100,9 +104,10 @@ class NoGradient(LayerRule):
         seen &= ~(
             gradient.present & ~has_gradient_flow & layer_predicates.zero_init_steps(block)[:, None]
         )
-        if hits := self._streaks.update(block.steps, ~has_gradient_flow, seen):
+        flows_unread = _flows_in_unread_steps(block)
+        if hits := self._streaks.update(block.steps, ~(has_gradient_flow | flows_unread), seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
-        yield from self._none_at_all(block)
+        yield from self._none_at_all(block, bool(flows_unread.any()))
 
     def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
         self._has_hinge |= fact.kind == "hinge_loss"
@@ -179,11 +184,12 @@ class NoGradient(LayerRule):
             "mask that leaves no sample, or a loss weight of 0.",
         )
 
-    def _none_at_all(self, block: Block) -> Iterator[Candidate]:
+    def _none_at_all(self, block: Block, flows_unread: bool) -> Iterator[Candidate]:
         """Check for no gradient at all. One may be unrecorded, so the weights must not move."""
         update = block.stats("update")
         has_none = ~block.stats("weight_grad").present.any(1) & (block.at_steps(GRAD_NORM) == 0)
         has_none &= ~block.stats("output_grad").present.any(1) & ~(update.rms > 0).any(1)
+        has_none &= not flows_unread
         has_stepped = np.asarray(update.present.any(1))
         if hits := self._whole.update_one(block.steps, has_none, has_stepped):
             yield self.candidate(
@@ -239,6 +245,16 @@ class NoGradient(LayerRule):
             in fingerprints[column][has_gradient_flow[: len(fingerprints[column])]]
             for column in varied.tolist()
         )
+
+
+def _flows_in_unread_steps(block: Block) -> Mask:
+    """Select the weights with a gradient in the steps that were not read. Tasks may alternate."""
+    whole = block.with_unread_steps
+    if whole is block:
+        return np.zeros(1, bool)
+    gradient = whole.beside(whole.stats("weight"), "weight_grad")
+    is_unread = ~np.isin(whole.steps, block.steps)
+    return np.asarray((gradient.zeros < gradient.count)[is_unread].any(0))
 
 
 def _is_unused_output(block: Block, row: int, part: str) -> bool:

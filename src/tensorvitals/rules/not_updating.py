@@ -47,6 +47,7 @@ class NotUpdating(LayerRule):
         self._moved = np.zeros(0, bool)
         self._behind_masters = StreakCounter(self.steps)
         self._last_fingerprints = np.zeros(0, np.uint64)
+        self._last_read = -1, np.zeros(0, np.uint64)  # a step, and its weights' fingerprints
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         if block.model.has_master_weights:
@@ -61,6 +62,10 @@ class NotUpdating(LayerRule):
         # Below this, float32 rounds most of an update away.
         is_unchanged = update.rms <= 3e-8 * block.beside(update, "weight").rms
         is_unchanged = is_unchanged | is_paused | (update.rms == 0)
+        # A cyclic rate may be 0, or an optimizer idle, in just the steps that are read.
+        is_idle = (is_paused | (update.rms == 0)) & self._moved_unread(block, update)
+        is_paused &= ~is_idle
+        is_unchanged &= ~is_idle
         counts = has_gradient_flow & block.trait(update, layer_predicates.is_not_bias)
         all_unchanged = (is_unchanged | ~counts).all(1) & ~_has_unmeasured_update(block)
         if hits := self._whole.update_one(block.steps, all_unchanged, counts.any(1)):
@@ -79,8 +84,18 @@ class NotUpdating(LayerRule):
             is_lost = (
                 (lost >= self.share) & is_16_bit & ~is_paused & (gradient.zero_fraction < 0.99)
             )
+            is_lost &= ~(is_idle & _rate_is_zero(block, update))
             if hits := self._rounded.update(block.steps, is_lost, has_gradient_flow):
                 yield self._rounded_away(block, update, hits, hits.at(lost))
+
+    def _moved_unread(self, block: Block, update: StatsGrid) -> Mask:
+        """Return where a weight has changed across steps that were not read."""
+        step, last = self._last_read
+        now = block.beside(update, "weight").fingerprint
+        self._last_read = int(block.steps[-1]), now[-1]
+        earlier = np.vstack([pad_columns(last, now.shape[1]), now[:-1]])
+        follows_gap = np.diff(block.steps, prepend=step) > 1
+        return np.asarray(follows_gap[:, None] & (earlier != now) & (earlier != 0))
 
     def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
         for fault in copy_faults(fact):

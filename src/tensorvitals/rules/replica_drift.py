@@ -88,7 +88,8 @@ class ReplicaDrift(CrossRankRule):
         equal_at_start = np.array([name in self._equal_at_start for name in names])[:, None]
         has_drifted = is_certain | (differs & equal_at_start & ~is_local_sgd)
 
-        for row in np.flatnonzero(is_pair.any((1, 2))).tolist():
+        rows = np.flatnonzero(is_pair.any((1, 2))).tolist()
+        for row in rows:
             if not has_drifted[row].any():
                 self._has_resynced |= self._streak is not None
                 self._streak = None
@@ -100,7 +101,7 @@ class ReplicaDrift(CrossRankRule):
             streak.length += 1
             streak.certain_length = streak.certain_length + 1 if is_certain[row].any() else 0
             step = window.steps[row]
-            has_ended = window.is_end and step == window.steps[-1] and streak.length >= self.steps
+            has_ended = window.is_end and row == rows[-1] and streak.length >= self.steps
             is_permanent = not self._has_resynced and (
                 has_ended or step - streak.since >= self.patience
             )

@@ -59,12 +59,21 @@ class WrongMode(LayerRule):
         self._checked: set[tuple[str, int]] = set()
         self._validations = np.zeros(0, np.int64)  # the latest steps with a no_grad forward
 
-    def candidates(self, block: Block) -> Iterator[Candidate]:
+    def check(self, block: Block) -> Iterator[Finding]:
+        self._waiting += self._candidates_of_modes(block)  # also where no layer was read
+        return super().check(block)
+
+    def candidates(self, block: Block) -> tuple[()]:
+        return ()
+
+    def _candidates_of_modes(self, block: Block) -> Iterator[Candidate]:
         validated = block.steps[block.stats("output", "eval").present.any(1)]
         self._validations = np.concatenate([self._validations[-100:], validated])
         for fact in block.facts:
             if fact.kind == "modes":
                 yield from self._overdue(block, fact.step - 1)
+                if (step := fact.data.get("validated_at")) is not None:
+                    self._validations = np.append(self._validations, step)
                 self._parts = {
                     part["name"]: (self._parts.get(part["name"], (fact.step,))[0], part)
                     for part in fact.data["parts"]

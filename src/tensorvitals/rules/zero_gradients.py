@@ -1,5 +1,6 @@
 """Finds long periods in which every gradient is exactly zero, for the `no_gradient` rule."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class ZeroGradients:
         self._since = 0
         self._first_loss = np.nan
         self._has_negative_loss = False
+        self._density = 1.0  # in the latest step that read the layers
         self._peak_density = 0.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_STEPS)  # loss and density
 
@@ -44,11 +46,12 @@ class ZeroGradients:
             seen &= (norms > 0) | (densities == 0)
         losses = block.at_steps(OBJECTIVE)
         self._has_negative_loss |= bool((losses < 0).any())
-        columns = block.steps, norms, losses, np.nan_to_num(densities, nan=1.0)
+        columns = block.steps, norms, losses, densities
         found = None
         for step, norm, loss, density in zip(*(c[seen].tolist() for c in columns), strict=True):
             if norm:
-                self._saw_gradient(loss, density)
+                self._density = self._density if math.isnan(density) else density
+                self._saw_gradient(loss, self._density)
                 continue
             self._since = self._since if self._length else step
             self._length += 1

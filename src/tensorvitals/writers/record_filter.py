@@ -27,14 +27,17 @@ class RecordFilter:
         self._held: dict[str, tuple[int, float, float]] = {}  # step, value and time
         self._interval: int | None = None
         self._held_at = 0.0
-        self._rows = b""
+        self._rows = np.empty(0, ROW)  # each series' latest
 
     def take(self, record: Record) -> None:
         if isinstance(record, MetricsRecord):
             self._hold(record)
         elif isinstance(record, bytes):
-            self._enter_interval(int(np.frombuffer(record, ROW, 1)["step"][0]))
-            self._rows = record
+            rows = np.frombuffer(record, ROW)
+            self._enter_interval(int(rows["step"][0]))
+            if len(self._rows):  # the interval's last step may have read only the gradients
+                rows = np.append(self._rows[~np.isin(self._rows["series"], rows["series"])], rows)
+            self._rows = rows
             self._held_at = monotonic()
         elif isinstance(record, Media):
             if self._takes(record.name):
@@ -92,16 +95,16 @@ class RecordFilter:
             self._interval = interval
 
     def _layer_statistics(self) -> dict[str, tuple[int, float, float]]:
-        rows = np.frombuffer(self._rows, ROW)
-        self._rows = b""
+        rows = self._rows
+        self._rows = np.empty(0, ROW)
         now = time()
         prefixes = [_prefix(self._series[index]) for index in rows["series"].tolist()]
         are_samples = (np.isnan(rows["min"]) & ~np.isnan(rows["rms"])).tolist()
         return {
-            name: (int(rows["step"][0]), float(value), now)
+            name: (step, float(value), now)
             for statistic in self._writer.layer_stats
-            for prefix, value, is_sample in zip(
-                prefixes, rows[statistic].tolist(), are_samples, strict=True
+            for step, prefix, value, is_sample in zip(
+                rows["step"].tolist(), prefixes, rows[statistic].tolist(), are_samples, strict=True
             )
             if not (is_sample and statistic in _NOT_FROM_A_SAMPLE)
             and self._takes(name := prefix + statistic)

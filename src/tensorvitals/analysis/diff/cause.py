@@ -100,6 +100,8 @@ def _explain_tensor(
         if found.stage:
             return "forward", "It came from an earlier stage of the pipeline."
         return "data", "It began in the data: the model was given a different input."
+    if found.signals == {"weight_grad"} != context.signals:
+        return _explain_unread_step(context, first)
     if signal.endswith("_grad"):
         return _explain_gradient(context, first)
     if dtype_differs:
@@ -122,13 +124,26 @@ def _explain_weight(context: DivergenceContext, found: FirstDivergence) -> Cause
         unseen = span(before + 1, step - 1)
         return "unknown", f"It began after step {before}; no tensor was compared in {unseen}."
     at = StepSet.between(before, before)
-    a, b = ("update" in one.rows("stats", at)["signal"].to_pylist() for one in context.readers)
-    if a != b and "update" in context.signals:
+    signals = [set(one.rows("stats", at)["signal"].to_pylist()) for one in context.readers]
+    a, b = ("update" in own for own in signals)
+    was_read = {"weight_grad"} not in signals
+    if a != b and was_read and "update" in context.signals:
         return "optimizer", f"It began at step {before}, whose update {'B' if a else 'A'} skipped."
     sentence = f"It began in the optimizer at step {before}, or in code that edits weights."
-    if "update" in context.signals:
+    if not was_read:
+        sentence = f"It began in the optimizer or in code that edits weights, by step {before}."
+    elif "update" in context.signals:
         sentence += " That step's update looked equal, but only a sample of it is recorded."
     return "optimizer", _with_caveat(context, sentence, "weight_grad")
+
+
+def _explain_unread_step(context: DivergenceContext, first: Difference) -> Cause:
+    """Explain a gradient that differs in a step in which the runs did not both read layers."""
+    if any(one.name == OBJECTIVE and one.step <= first.step for one in context.metrics):
+        where = "The loss differs too, so it began in the data, the weights, forward or the loss."
+    else:
+        where = "No difference shows in the loss, which points to backward."
+    return "unknown", f"{where} This step's layers were not read; every=1 would name the first."
 
 
 def _explain_gradient(context: DivergenceContext, first: Difference) -> Cause:

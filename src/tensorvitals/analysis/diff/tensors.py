@@ -43,6 +43,7 @@ class FirstDivergence:
     agreed_at: int | None  # the last earlier step that was compared
     order: tuple[int, ...]  # sorts the ranks' first differences by order of execution
     stage: int
+    signals: set[str]  # those that were compared in its step
 
 
 class TensorScan:
@@ -220,4 +221,6 @@ class TensorScan:
         stage = self.pairing.stage(pairs.rank, step)
         along = -stage if phase == _BACKWARD else stage
         order = step, phase if series.mode == "train" else _EVAL, along, row - start
-        return FirstDivergence(difference, agreed_at, order, stage)
+        in_step = np.unique(pairs.series[pairs.step == step]).tolist()
+        signals = {self.pairing.series[number].signal for number in in_step}
+        return FirstDivergence(difference, agreed_at, order, stage, signals)

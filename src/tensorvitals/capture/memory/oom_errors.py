@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,16 +53,23 @@ def users_line(error: BaseException) -> str | None:
 
 
 def tensors_left_behind(error: BaseException) -> list[Tensor]:
-    """Return the tensors among the local variables of the frames that the error has unwound.
+    """Return the tensors among the local variables of the frames that the error has unwound."""
+    values = (value for variables in _unwound(error) for value in list(variables.values()))
+    return [value for value in values if issubclass(type(value), Tensor)]
+
+
+def innermost_module(error: BaseException, names: dict[int, str]) -> str | None:
+    """Return the name, from `names` by id, of the innermost module that the error has left."""
+    owners = (id(variables.get("self")) for variables in reversed(_unwound(error)))
+    return next((names[owner] for owner in owners if owner in names), None)
+
+
+def _unwound(error: BaseException) -> list[dict[str, Any]]:
+    """Return the variables of each frame that the error has unwound, the outermost first.
 
     Running frames are skipped: reading a frame's variables makes it keep a copy of them.
     """
     # By id: a frame that held itself would keep the error, and its tensors, until a collection.
     running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
-    return [
-        value
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if id(frame) not in running
-        for value in list(frame.f_locals.values())
-        if issubclass(type(value), Tensor)
-    ]
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [frame.f_locals for frame in frames if id(frame) not in running]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.call_stack import INPUTS, LAYER, ModuleCallStack
+from tensorvitals.capture.hooks.call_stack import IGNORE, INPUTS, LAYER, ModuleCallStack
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.memory import limits, oom_errors
@@ -105,9 +105,11 @@ class MemoryTracker(StepListener):
             stack = self._calls.stack
             inputs = tensor_leaves([call[INPUTS] for call in stack])
             is_repeat = torch_internals.backward_id() != -1  # by checkpointing
-            self._record(
-                error, "backward" if is_repeat else "forward", stack[-1][LAYER].name, inputs
-            )
+            where = stack[-1][LAYER].name
+            if self._calls.mode is IGNORE:  # the inner modules have no hooks
+                names = {id(layer.module): layer.name for layer in self._model_index.layers}
+                where = oom_errors.innermost_module(error, names) or where
+            self._record(error, "backward" if is_repeat else "forward", where, inputs)
 
     def on_backward_error(self, roots: Any) -> None:
         if error := self._new_oom_error(sys.exc_info()[1]):

@@ -1,5 +1,6 @@
 """The records of a few consecutive steps, as arrays for the rules."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ from tensorvitals.rules.engine.model_info import ModelInfo
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Trait = Callable[[ModelInfo, SeriesKey], Any]
+
+_GRADIENTS = "weight_grad", "train"
 
 
 class ColumnIndex:
@@ -126,7 +129,8 @@ class Block:
     Attributes:
         first: The block's first step.
         last: The block's last step.
-        steps: The steps of the block that have layer statistics.
+        steps: The steps of the block that have layer statistics. On a GPU these are the steps in
+            which layers were read; `with_unread_steps` also has the others.
         is_last: Whether this is the final block of the run.
         signals: The signals that `stats` accepts: the built-in ones, and those of the probes.
         metric_names: The names of the metrics logged in these steps.
@@ -156,11 +160,25 @@ class Block:
         self.signals = columns.model.signals
         self.facts = facts
         self.progress = progress
-        self._rows = rows
         self._columns = columns
         self._metrics = metrics
         self._units = units
-        self._group, self._column = columns.locate(rows["series"])
+        self._whole: Block | None = None
+        self._take(rows)
+        groups = list(columns.groups)
+        if self.model.is_sampled and _GRADIENTS in groups and len(groups) > 1:
+            self._whole = copy.copy(self)
+            read = rows["step"][self._group != groups.index(_GRADIENTS)]
+            self._take(rows[np.isin(rows["step"], read)])
+
+    @property
+    def with_unread_steps(self) -> "Block":
+        """This block, with the steps that recorded only "weight_grad" among its `steps`."""
+        return self._whole or self
+
+    def _take(self, rows: NDArray[np.void]) -> None:
+        self._rows = rows
+        self._group, self._column = self._columns.locate(rows["series"])
         step = np.ascontiguousarray(rows["step"])
         begins_step = np.diff(step, prepend=-1) != 0
         self.steps: NDArray[np.int64] = step[begins_step]

@@ -89,6 +89,7 @@ class RecentMinimum:
         self._floor = floor
         self._rise = rise_per_step
         self._level = np.zeros(0)
+        self._last: int | None = None  # a step; a block in which no layer was read is not seen
 
     def update(self, block: Block, values: Floats) -> Floats:
         """Return the level to compare this block with. A new column starts at its first value."""
@@ -97,7 +98,9 @@ class RecentMinimum:
         first = values[known.argmax(0), np.arange(values.shape[1])]
         level = np.where(np.isnan(level), first, level)
         typical = np.where(known, values, 0).sum(0) / known.sum(0)
-        risen = np.fmax(level, self._floor) * self._rise ** min(block.last - block.first + 1, 1000)
+        steps = block.last - (block.first - 1 if self._last is None else self._last)
+        self._last = block.last
+        risen = np.fmax(level, self._floor) * self._rise ** min(steps, 1000)
         self._level = np.where(np.isnan(typical), level, np.fmin(risen, typical))
         return level
 

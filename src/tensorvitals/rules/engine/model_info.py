@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tensorvitals.core.module_names import is_within, lineage, owner
-from tensorvitals.core.records import PROBES, SIGNALS, Fact
+from tensorvitals.core.records import CADENCE, PROBES, SIGNALS, Fact
 
 
 class ParameterInfo(NamedTuple):
@@ -37,6 +37,7 @@ class ModelInfo:
         self.sharded: set[str] = set()  # parameters of which this rank holds only a shard
         self.changed_at: int | None = None  # the last step in which modules were added or removed
         self.retyped_at = 0  # the last step in which a module was replaced by another type
+        self.is_sampled = False  # some steps have only the weights' gradients
         self.version = 0
 
     def update(self, fact: Fact) -> None:
@@ -61,6 +62,8 @@ class ModelInfo:
             self.feeds = data["feeds"]
         elif fact.kind == PROBES:
             self.signals = (*SIGNALS, *data["signals"])
+        elif fact.kind == CADENCE:
+            self.is_sampled = True
         elif fact.kind == "placement":
             self.sharded = set(data["shards"])
         else:

@@ -121,7 +121,7 @@ class Watchpoint(Rule, Condition):
     def check(self, block: Block) -> Iterable[Finding]:
         if self._first_step is None:
             self._first_step = block.first
-        evaluations = list(self._evaluate(block)) if len(block.steps) else []
+        evaluations = list(self._evaluate(block))
         self._values.forget_results()
         self._has_matched |= any(
             (evaluation.state != Outcome.ABSENT).any() for evaluation in evaluations
@@ -136,14 +136,15 @@ class Watchpoint(Rule, Condition):
 
     def _evaluate(self, block: Block) -> Iterator[Evaluation]:
         for signal in self.signals or SIGNALS:  # a probe's signal is checked only if it is named
-            if signal not in block.signals:
+            own = block.with_unread_steps if signal == "weight_grad" else block
+            if signal not in block.signals or not len(own.steps):
                 continue
-            grid = block.stats(signal, self.mode)
+            grid = own.stats(signal, self.mode)
             seen, columns = self._columns.get(signal, (0, []))
             columns += [c for c in range(seen, len(grid.series)) if self._selects(grid.names[c])]
             self._columns[signal] = len(grid.series), columns
             if columns:
-                evaluation = Evaluation(block, grid, columns, self)
+                evaluation = Evaluation(own, grid, columns, self)
                 evaluation.evaluate(self._chosen, self._values, self._earlier.get(signal))
                 self._earlier[signal] = evaluation
                 yield evaluation

@@ -187,8 +187,7 @@ class RunWriter:
 
     def is_first_to_announce(self, key: str) -> bool:
         """Return True on exactly one of the ranks on this disk that give the same key."""
-        digest = hashlib.sha256(f"{self.attempt_number} {key}".encode(errors="replace"))
-        mark = self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
+        mark = self._mark(key)
         try:
             if self.is_disk_healthy:
                 mark.parent.mkdir(exist_ok=True)
@@ -197,6 +196,14 @@ class RunWriter:
             interrupts.reraise_interrupt(error)
             return not isinstance(error, FileExistsError)
         return True
+
+    def was_announced(self, key: str) -> bool:
+        """Return whether a rank on this disk has passed the key to `is_first_to_announce`."""
+        return self.is_disk_healthy and self._mark(key).exists()
+
+    def _mark(self, key: str) -> Path:
+        digest = hashlib.sha256(f"{self.attempt_number} {key}".encode(errors="replace"))
+        return self.path / layout.ANNOUNCED / digest.hexdigest()[:16]
 
     def flush(self) -> None:
         """Return once all that was added is readable, or the disk has failed or stalled."""

@@ -8,8 +8,9 @@ import { color, palette } from "../../theme.js";
 /** @typedef {{name: string, signal: string, slot: number, flags: number[]} & Record<"min" | "max" | "mean" | "rms", Floats>} Tensor */
 /** @typedef {{first: number[], last: number[], tensors: Tensor[]}} History */
 
-/** One tensor gets its range, mean and rms; several, the rms of each. @param {History} history @param {Tensor[]} tensors @returns {Line[]} */
-export function linesOf({ first, last }, tensors) {
+/** One tensor gets its range, mean and rms; several, the rms of each. @param {History} history @param {Tensor[]} chosen @returns {Line[]} */
+export function linesOf(history, chosen) {
+  const { first, last, tensors } = withoutUnread(history, chosen);
   const x = first.map((step, at) => Math.floor((step + last[at]) / 2));
   const colors = palette();
   if (tensors.length !== 1) {
@@ -24,6 +25,30 @@ export function linesOf({ first, last }, tensors) {
     { name: "rms", color: colors[0], x, y: withFaults(tensor) },
     { name: "mean, min to max", color: color("faint"), x, y: mean, low, high },
   ];
+}
+
+/** Steps that recorded only gradients must not break the other lines. @param {History} history @param {Tensor[]} chosen @returns {History} */
+function withoutUnread({ first, last, tensors }, chosen) {
+  if (chosen.some(isGradient)) return { first, last, tensors: chosen };
+  const isKept = first.map((_, at) => {
+    const present = tensors.filter(({ rms, flags }) => typeof rms[at] === "number" || flags[at]);
+    return !present.length || !present.every(isGradient);
+  });
+  /** @template T @param {T[]} values */
+  const kept = (values) => values.filter((_, at) => isKept[at]);
+  return {
+    first: kept(first),
+    last: kept(last),
+    tensors: chosen.map((one) => {
+      const [min, max, mean, rms] = [one.min, one.max, one.mean, one.rms].map(kept);
+      return { ...one, min, max, mean, rms, flags: kept(one.flags) };
+    }),
+  };
+}
+
+/** @param {Tensor} tensor */
+function isGradient({ signal }) {
+  return signal === "weight_grad";
 }
 
 /** @param {Tensor} tensor */
