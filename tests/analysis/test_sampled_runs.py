@@ -53,6 +53,11 @@ def test_a_shard_that_one_rank_read_alone_is_not_shown_as_the_weight(tmp_path):
     writers[1].add_event("fact", {"kind": "extra_read", "step": 1, "data": {}})
     for writer in writers:
         writer.close("finished", last_step=1, error=None)
-    rows = vitals.load(writers[0].path).stats().select(["step", "signal", "count"]).to_pylist()
+    rows = (
+        vitals.load(writers[0].path)
+        .stats(merge_ranks=True)
+        .select(["step", "signal", "count"])
+        .to_pylist()
+    )
     expected = [(0, "weight_grad", 8), (0, "weight", 8), (1, "weight_grad", 8)]
     assert [tuple(row.values()) for row in rows] == expected
