@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-# pip would compile every file, on one core. Few of those in these folders are ever imported.
-COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 \
-	-x '/(tests|transformers/models|plotly/graph_objs|databricks)/' .venv/lib || true
-# Waiting threads must sleep, or two workers on two cores starve each other.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# uv is several times faster, but does not read pip's settings, such as a private index.
+install = $(BIN)/uv pip install --quiet --python .venv --reinstall-package tensorvitals $(1) \
+	|| $(PIP) $(1)
+# Other packages are large and little of them is imported, so they are compiled on first use.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|testing|onnx)/' \
+	$(addprefix .venv/lib/*/site-packages/,torch sympy numpy pandas pyarrow) || true
+# On two cores, a third worker fills the time in which tests wait. Waiting threads must sleep.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 FAST_TESTS := $(addprefix tests/,core cli stats rules importers capture/test_loops.py \
 	test_architecture.py test_interface.py)
 C_SOURCES := setup.py $(shell find src -name '*.[ch]')
 
-# The tests start hundreds of processes, and each would compile the package again.
+# Every process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-fast test test-full lint quick-lint setup docs bench clean
@@ -20,13 +23,13 @@ demo: .venv/built
 
 test-fast: .venv/dev
 	$(BIN)/ruff check
-	$(PYTEST) $(FAST_TESTS)
+	$(PYTEST) -n 2 $(FAST_TESTS)
 
 test: quick-lint
-	@.ci/with-mypy env $(PYTEST)
+	@.ci/with-mypy env $(PYTEST) -n 3
 
 test-full: quick-lint
-	@.ci/with-mypy env $(PYTEST) -m "slow or not slow"
+	@.ci/with-mypy env $(PYTEST) -n 3 -m "slow or not slow"
 
 lint: quick-lint
 	$(BIN)/mypy
@@ -54,24 +57,24 @@ clean:
 
 # The package allows a range of torch; development is on one version.
 .venv/torch:
-	@echo "Installing into .venv, which takes a few minutes."
+	@echo "Installing into .venv, which takes a minute or two."
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+	$(PIP) torch==2.13.0 uv
 	touch $@
 
 .venv/built: .venv/torch pyproject.toml $(C_SOURCES)
-	$(PIP) --editable .
+	$(call install,--editable .)
 	$(COMPILE)
 	touch $@
 
 .venv/bench: .venv/torch pyproject.toml $(C_SOURCES)
-	$(PIP) --editable ".[bench]"
+	$(call install,--editable ".[bench]")
 	$(COMPILE)
 	touch .venv/built $@
 
 # The monitors are tested beside SpikingJelly, whose own requirements would replace our torch.
 .venv/dev: .venv/torch pyproject.toml $(C_SOURCES)
-	$(PIP) --editable ".[dev]"
+	$(call install,--editable ".[dev]")
 	$(PIP) --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
 	$(COMPILE)
 	touch .venv/built $@

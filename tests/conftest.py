@@ -1,16 +1,39 @@
 import gc
-import subprocess
+import os
 import sys
 from collections import Counter
 
+import forked
 import pytest
+from crossing import default_cases
+from heap_tuning import freeze_heap
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# These take minutes in the full suite. Started last, one would leave the other worker idle.
-LONGEST_GROUPS = ("faults.test_real_data", "ranks", "store.test_damage", "tests.test_shipping")
+# The tests start hundreds of processes, and each would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# These are long for their number of tests. Started last, one would leave the other worker idle.
+LONGEST_GROUPS = (
+    "ranks",
+    "dashboard",
+    "store.test_damage",
+    "tests.test_shipping",
+    "store.test_kills",
+    "faults.test_real_data",
+    "capture.test_interrupts",
+    "capture.test_compile",
+    "tests.test_docs",
+    "tests.test_real_models",
+    "incidents.test_replay_cost",
+    "integrations.test_examples",
+    "ranks.test_examples",
+    "store.test_bad_disks",
+    "trackers.test_mlflow",
+)
 
 
 def group_of(item):
@@ -22,27 +45,37 @@ def group_of(item):
     return f"{item.path.parent.name}.{item.path.stem}"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave little garbage, and the collector would walk their objects many times."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in set(items) - default_cases(items):
+        item.add_marker(pytest.mark.slow)
+    if hasattr(config, "workerinput"):
+        put_in_groups(items)
+
+
+def put_in_groups(items):
     """Hand the workers the longest groups first, and then those with the most tests."""
-    if not hasattr(config, "workerinput"):
-        return
     groups = {item: group_of(item) for item in items}
     sizes = Counter(groups.values())
     for item, group in groups.items():
         item.add_marker(pytest.mark.xdist_group(group))
-    order = sorted(sizes, key=lambda group: (group not in LONGEST_GROUPS, -sizes[group]))
+    order = [*LONGEST_GROUPS, *(group for group, _ in sizes.most_common())]
     items.sort(key=lambda item: order.index(groups[item]))
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _small_heap():
-    """Hide the objects of all imported libraries from the collector, and from `gc.get_objects`.
-
-    Every replay walks them, and so does a full collection, whose pause can look like a stall.
-    """
-    gc.collect()
-    gc.freeze()
+    freeze_heap()
 
 
 def pytest_sessionfinish():
@@ -85,7 +118,7 @@ def demo_command(tmp_path_factory):
     """Run `tensorvitals demo` once, and return its folder of runs and the finished process."""
     home = tmp_path_factory.mktemp("demo")
     command = [sys.executable, "-m", "tensorvitals", "demo"]
-    process = subprocess.run(command, cwd=home, capture_output=True, text=True, timeout=300)
+    process = forked.run(command, cwd=home)
     assert process.returncode == 0, process.stderr
     return home / "vitals", process
 

@@ -1,10 +1,13 @@
-"""Parametrizes a test with a cross product, of which the default suite runs a small part."""
+"""Chooses the part of a cross product or a long list of cases that the default suite runs."""
 
 import itertools
+from collections import defaultdict
 
 import pytest
 
 FIXTURES = ("either_engine", "either_sandbox")
+# With one of these, a test runs all its cases a second time.
+VARIANTS = {"either_engine": "reference", "either_sandbox": "process", "any_reader": "once a step"}
 
 
 def cross(**axes):
@@ -24,3 +27,21 @@ def cross(**axes):
 def slow(*values):
     """Return a case that only the full suite runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def default_cases(items):
+    """Return the tests that the default suite runs.
+
+    Of a test marked `one_in(n)`, these are every nth case. Of a variant, a third as many.
+    """
+    cases = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            arguments = item.callspec.params if hasattr(item, "callspec") else {}
+            variants = [name for name, value in VARIANTS.items() if arguments.get(name) == value]
+            cases[(item.nodeid.partition("[")[0], *variants)].append(item)
+    chosen = set()
+    for (_, *variants), group in cases.items():
+        marker = group[0].get_closest_marker("one_in")
+        chosen.update(group[:: (marker.args[0] if marker else 1) * (3 if variants else 1)])
+    return chosen

@@ -1,9 +1,9 @@
 """The demo, through the real command."""
 
-import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import forked
 import pytest
 from training import column
 
@@ -19,7 +19,7 @@ LINES = [line.strip() for line in topics["types"].splitlines() if line.strip()][
 def demo(tmp_path):
     def run(*arguments):
         command = [sys.executable, "-m", "tensorvitals", "demo", *map(str, arguments)]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        return forked.run(command, cwd=tmp_path)
 
     return run
 

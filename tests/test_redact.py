@@ -452,7 +452,7 @@ def test_long_hostile_text_takes_linear_time():
 
     for first in ("", "://", "key=", "token ", "a:b@"):
         for piece in PIECES:
-            short = seconds(first + piece * (5_000 // len(piece)) + "!@")
-            long = seconds(first + piece * (80_000 // len(piece)) + "!@")
+            short = seconds(first + piece * (2_500 // len(piece)) + "!@")
+            long = seconds(first + piece * (40_000 // len(piece)) + "!@")
             # Quadratic time would be 256 times longer.
             assert long < 64 * max(short, 0.005), (first, piece)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import forked
 import numpy as np
 import pytest
 import torch
@@ -247,7 +248,7 @@ def test_the_exit_status_decides_the_state_of_a_run_that_is_left_open(status, st
     ids=["exit", "exception", "kill -9"],
 )
 def test_a_process_that_never_closes_its_run_keeps_every_step(ending, status, state):
-    process = python(TRAIN + ending)
+    process = forked.run([sys.executable, "-c", TRAIN + ending])
     assert process.returncode == status, process.stderr
     assert "tensorvitals" not in process.stderr
     assert vitals.load().state == state

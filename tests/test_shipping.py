@@ -118,6 +118,20 @@ def environment(sources, tmp_path_factory):
     shutil.rmtree(made.home)
 
 
+@pytest.fixture(scope="module")
+def demos():
+    """The folder of the demo that each kind of installation has run."""
+    return {}
+
+
+def run_demo(source, has_compiler, sources, environment, demos, folder):
+    environment.install(sources[source], **({} if has_compiler else NO_COMPILER))
+    said = environment.short_demo(folder)
+    assert said.count(NO_KERNEL) == (0 if has_compiler or source == "wheel" else 1)
+    demos[source, has_compiler] = folder
+    return said
+
+
 def needed_to_run(committed):
     left_out = (".c", ".h", ".d.ts")
     return {name for name in committed if name.startswith("src/") and not name.endswith(left_out)}
@@ -150,12 +164,9 @@ def test_the_sdist_holds_what_a_build_needs_and_no_more(sources, committed):
     ids=lambda one: {True: "compiler", False: "no compiler"}.get(one),
 )
 def test_demo_report_and_dashboard_work_once_installed(
-    source, has_compiler, sources, environment, clone, committed, tmp_path
+    source, has_compiler, sources, environment, demos, clone, committed, tmp_path
 ):
-    environment.install(sources[source], **({} if has_compiler else NO_COMPILER))
-
-    said = environment.short_demo(tmp_path)
-    assert said.count(NO_KERNEL) == (0 if has_compiler or source == "wheel" else 1)
+    said = run_demo(source, has_compiler, sources, environment, demos, tmp_path)
     assert "scores.softmax(dim=-1)" in said
     assert "Next: tensorvitals replay" in said
 
@@ -175,15 +186,16 @@ def test_demo_report_and_dashboard_work_once_installed(
         assert [run["name"] for run in json.loads(get("/api/runs/table"))] == ["demo"]
 
 
-def test_an_install_with_no_compiler_records_the_same_tensors(sources, environment, tmp_path):
-    environment.install(sources["wheel"])
-    assert NO_KERNEL not in environment.short_demo(tmp_path / "kernel")
-    environment.install(sources["sdist"], **NO_COMPILER)
-    assert NO_KERNEL in environment.short_demo(tmp_path / "reference")
+def test_an_install_with_no_compiler_records_the_same_tensors(
+    sources, environment, demos, tmp_path
+):
+    for source in ("wheel", "sdist"):
+        if (source, False) not in demos:
+            run_demo(source, False, sources, environment, demos, tmp_path / source)
     query = "select * from stats order by all"
     kernel, reference = (
-        json.loads(call(environment.command, "sql", query, "--json", cwd=tmp_path / name).stdout)
-        for name in ("kernel", "reference")
+        json.loads(call(environment.command, "sql", query, "--json", cwd=folder).stdout)
+        for folder in (demos["wheel", False], demos["sdist", False])
     )
     assert len(kernel) > 100
     for ours, theirs in zip(kernel, reference, strict=True):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import forked
 import pytest
 
 import tensorvitals as vitals
@@ -49,11 +50,13 @@ finally:
 
 @pytest.fixture
 def audit(tmp_path):
-    def run(*arguments, before="", each_step="", launcher=(), script=SCRIPT):
+    def run(*arguments, before="", each_step="", launcher=(), script=SCRIPT, is_fresh=False):
         script = script.replace("BEFORE", before).replace("EACH_STEP", each_step)
         (tmp_path / "train.py").write_text(script)
         command = [sys.executable, *launcher, "-m", "tensorvitals", "audit", "train.py", *arguments]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        if is_fresh:
+            return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return forked.run(command, cwd=tmp_path)
 
     return run
 
@@ -68,6 +71,7 @@ def test_a_healthy_script_passes_and_its_checkpoint_is_untouched(audit, tmp_path
     process = audit(
         before="atexit.register(lambda: open('exit.txt', 'w'))",
         each_step="torch.save(model.state_dict(), 'best'); torch.save({}, f'{step}.pt')",
+        is_fresh=True,
     )
     assert process.returncode == 0, process.stdout + process.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "train.py", "vitals"]

@@ -260,6 +260,7 @@ def test_the_supervised_tokens_of_a_step_are_counted(defer, tmp_path):
 
 @pytest.mark.parametrize("defer", [False, True])
 @pytest.mark.parametrize("is_empty", [True, False])
+@pytest.mark.one_in(3)
 def test_a_nan_from_a_batch_without_labels_is_called_that(is_empty, defer, tmp_path):
     model = Model()
     steps = iter(range(7))

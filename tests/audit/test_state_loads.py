@@ -1,8 +1,8 @@
 """Checkpoints that match too little, and weights or buffers that were never filled."""
 
-import subprocess
 import sys
 
+import forked
 import pytest
 import torch
 from audit.state_kit import findings_of, slow_after, verdict
@@ -98,9 +98,7 @@ for stage in range(2):  # a second optimizer continues the run, and is no resume
         optimizer.step()
 """
     )
-    subprocess.run(
-        [sys.executable, "-m", "tensorvitals", "run", "train.py"], cwd=tmp_path, check=True
-    )
+    forked.output_of([sys.executable, "-m", "tensorvitals", "run", "train.py"], cwd=tmp_path)
     (finding,) = [f for f in vitals.load(tmp_path / "vitals").findings if f.is_alarm]
     assert (finding.kind, finding.where) == ("state_not_loaded", "0")
     assert finding.source.endswith("train.py:4")

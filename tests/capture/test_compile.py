@@ -1,9 +1,9 @@
 """torch.compile, in each way that people apply it."""
 
-import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from crossing import cross, slow
@@ -163,6 +163,7 @@ def eager_rows(**model):
 
 
 @cross(way=WAYS, first=["watch", "compile"])
+@pytest.mark.one_in(3)
 def test_the_same_graphs_are_compiled_and_the_boundary_is_recorded(way, first):
     bare, graphs, _ = train(way)
     watched, watched_graphs, recording = train(way, {}, first=first)
@@ -328,6 +329,6 @@ def test_inductor_keeps_every_tap_inside_the_graph():
 @pytest.mark.slow
 def test_the_example_finds_its_sample():
     example = Path(__file__).parents[2] / "examples" / "compiled.py"
-    subprocess.run([sys.executable, example], check=True)
+    forked.output_of([sys.executable, example])
     [finding] = [finding for finding in vitals.load().findings if finding.is_alarm]
     assert (finding.step, finding.where, finding.samples) == (12, "blocks.0", [7])

@@ -147,6 +147,7 @@ def train_with_failing(monkeypatch, owner, methods, on_fault="skip"):
 
 
 @pytest.mark.parametrize("owner", LISTENERS)
+@pytest.mark.one_in(3)
 def test_a_listener_that_fails_stops_neither_the_others_nor_the_step_count(owner, monkeypatch):
     caught = train_with_failing(monkeypatch, owner, methods_of(owner))
     assert "made to fail" in str(caught[0].message)

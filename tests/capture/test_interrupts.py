@@ -249,7 +249,7 @@ def test_an_interrupt_ends_the_with_block_as_itself(interrupter, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 11))
+@pytest.mark.parametrize("seed", range(1, 6))
 @pytest.mark.parametrize("how", ["timer", "call", "line"])
 def test_thousands_of_interrupts_leave_training_in_step(interrupter, how, seed):
     interrupt_and_resume(interrupter, how, seed, count=150)

@@ -146,6 +146,7 @@ def learning(model=mlp):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.one_in(3)
 def test_a_healthy_change_raises_no_alarm(change):
     training = learning()
     with training.watch(rules=defaults()) as run:

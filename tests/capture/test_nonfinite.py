@@ -68,6 +68,7 @@ FAULTS = {
 
 @pytest.mark.usefixtures("either_engine")
 @cross(fault=FAULTS, step=[3, 0], either_engine=["kernel", "reference"])
+@pytest.mark.one_in(2)
 def test_the_producer_is_named_once_and_not_those_that_passed_it_on(fault, step, capsys):
     model, phase, where = FAULTS[fault]
     recording = Training(model, data=zero_at(step)).record(6)

@@ -28,9 +28,15 @@ SCRIPTS = [from_script(path) for path in sorted((Path(__file__).parent / "cases"
 CASES = [*SCRIPTS, *faulty.CASES, *look_alikes.CASES, *later.CASES]
 
 
-def each(cases, stride=1):
-    """The default suite takes one case in `stride`."""
-    cases = [slow(case) if index % stride else case for index, case in enumerate(cases)]
+def in_default_suite():
+    """Return the names of one case of each kind of fault, and of every third of the others."""
+    of_each_kind = {case.expect["kind"]: case for case in reversed(CASES) if case.expect}
+    return {case.name for case in [*of_each_kind.values(), *CASES[::3]]}
+
+
+def each(cases):
+    quick = in_default_suite()
+    cases = [case if case.name in quick else slow(case) for case in cases]
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
@@ -93,7 +99,8 @@ def test_a_nan_is_traced_to_its_op_and_line(case, watched):
     assert f"{case.name}.py" in (finding.source or "")
 
 
-@each(CASES, stride=6)
+@pytest.mark.one_in(3)
+@each(CASES)
 def test_watching_leaves_the_result_bit_identical(case, watched):
     _, state = watched(case)
     model, optimizer = case.build()
@@ -101,7 +108,7 @@ def test_watching_leaves_the_result_bit_identical(case, watched):
     assert all(torch.equal(a, b) for a, b in zip(final_state(model), state, strict=True))
 
 
-@each(CASES, stride=3)
+@each(CASES)
 def test_the_rules_find_the_same_offline(case, watched):
     path, _ = watched(case)
     assert check(path) == vitals.load(path).findings

@@ -89,7 +89,11 @@ def test_fine_tuning_distilgpt2_is_quiet(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     text = " ".join(" ".join(topics.values()).split())[:100_000]
-    tokens = torch.tensor(tokenizer(text)["input_ids"])
+    # Half of the weights, and of the time, would go to tokens that this text does not have.
+    used, tokens = torch.tensor(tokenizer(text)["input_ids"]).unique(return_inverse=True)
+    table = model.get_input_embeddings().weight.data
+    table[: len(used)] = table[used]
+    model.resize_token_embeddings(len(used))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     with vitals.watch(model, optimizer, dir=tmp_path) as run:
         for start in torch.randint(len(tokens) - 24, (STEPS,)):

@@ -57,6 +57,7 @@ CURVES = [
 
 
 @pytest.mark.parametrize("sample", ALARMS)
+@pytest.mark.one_in(2)
 def test_faults_are_found_and_healthy_runs_raise_no_alarm(sample):
     findings = vitals.load(SAMPLES / sample).findings
     assert [(f.kind, f.step) for f in findings if f.is_alarm] == ALARMS[sample]

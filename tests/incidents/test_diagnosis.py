@@ -95,6 +95,7 @@ def discarded_first(_, x):
         ),
     ],
 )
+@pytest.mark.one_in(3)
 def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     [finding] = findings_of(network(middle))
     assert (finding.where, finding.phase, finding.op) == ("middle", phase, op)
@@ -112,6 +113,7 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.one_in(2)
 def test_an_op_outside_its_domain_gets_a_remedy_of_its_own(middle, remedy):
     [finding] = findings_of(network(middle))
     assert remedy in finding.advice

@@ -404,6 +404,7 @@ class Preempted(Exception):
 
 @pytest.mark.parametrize("raises", [True, False])
 @pytest.mark.parametrize("is_blocked", [True, False])
+@pytest.mark.one_in(3)
 def test_a_handler_can_save_a_checkpoint_during_a_replay(either_sandbox, raises, is_blocked):
     def handler(*_):
         torch.save({**model.state_dict(), "random": torch.get_rng_state()}, "checkpoint.pt")

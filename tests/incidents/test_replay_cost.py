@@ -9,6 +9,7 @@ import time
 import weakref
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 import torch
@@ -24,10 +25,10 @@ from tensorvitals.debugging.incidents import saver, tensor_files
 from tensorvitals.debugging.tracing import limits
 
 
-def start_script(code, *arguments):
+def start_script(code, *arguments, start=subprocess.Popen):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     line = [sys.executable, "-c", code, *arguments]
-    return subprocess.Popen(line, env=environment, stdout=subprocess.PIPE, text=True)
+    return start(line, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 LARGE_JOB = """
@@ -55,7 +56,8 @@ with vitals.watch(model, optimizer) as run:
 """
 
 
-@pytest.mark.parametrize("where", ["child", pytest.param("process", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["child", "process"])
 def test_a_diagnosis_adds_at_most_a_quarter_to_the_peak_with_its_children(where):
     with start_script(LARGE_JOB, where) as job:
         peak_before = int(job.stdout.readline()) << 10
@@ -155,7 +157,7 @@ faulty.findings_of(faulty.network(middle), system=False)
 
 
 def test_a_kill_during_the_replay_keeps_the_finding_and_leaves_no_child():
-    with start_script(KILLED_JOB) as job:
+    with start_script(KILLED_JOB, start=forked.Popen) as job:
         process = psutil.Process(job.pid)
         while not (children := [c for c in process.children() if "python" in c.name()]) or not list(
             Path().glob("vitals/*/*/*/findings.jsonl")

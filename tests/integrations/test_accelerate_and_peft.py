@@ -58,6 +58,7 @@ STACKS = pytest.mark.parametrize("adapt", [lambda model: model, with_lora], ids=
 
 @STACKS
 @pytest.mark.parametrize("precision", ["no", "bf16"])
+@pytest.mark.one_in(3)
 def test_rows_match_float64_and_no_bit_changes(adapt, precision):
     with Bystander(bare := adapt(llama())) as bystander:
         train(bare, precision, watched=False)

@@ -1,7 +1,7 @@
-import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import pytest
 from training import alarms
 
@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def test_example_records_a_healthy_run(name):
     launcher = ["-m", "tensorvitals", "run"] if name == "unmodified" else []
     command = [sys.executable, *launcher, EXAMPLES / f"{name}.py"]
-    process = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    process = forked.run(command, timeout=600)
     assert process.returncode == 0, process.stderr
     recording = vitals.load("vitals")
     assert (recording.state, alarms(recording)) == ("finished", [])

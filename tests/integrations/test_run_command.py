@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import forked
 import pytest
 from training import alarms, column, error
 
@@ -70,6 +71,10 @@ def python(*arguments):
     return subprocess.run(command, input="typed\n", capture_output=True, text=True, timeout=300)
 
 
+def with_torch_loaded(*arguments):
+    return forked.run([sys.executable, *arguments], input="typed\n")
+
+
 def outcome(process):
     lines = process.stderr.splitlines()
     theirs = [line for line in lines if not line.startswith("tensorvitals: ")]
@@ -125,7 +130,7 @@ def test_training_prints_and_fails_the_same_and_its_failure_ends_the_run(script)
 @pytest.mark.slow
 def test_options_reach_the_run(script):
     options = "--dir", "out", "--on-fault", "skip", "--every", "2", "--exclude", "3"
-    watched = python(*RUN, *options, script, "nan")
+    watched = with_torch_loaded(*RUN, *options, script, "nan")
     assert watched.returncode == 0
     assert "nan" not in watched.stdout.split()[-1]
     recording = vitals.load("out")
@@ -137,7 +142,7 @@ def test_options_reach_the_run(script):
 @pytest.mark.slow
 def test_spawned_workers_load_classes_of_the_script_and_resume_goes_on(script):
     assert outcome(python(*RUN, script, "spawn")) == outcome(python(script, "spawn"))
-    assert python(*RUN, "--resume", script).returncode == 0
+    assert with_torch_loaded(*RUN, "--resume", script).returncode == 0
     assert column(vitals.load("vitals").stats("1", signal="output"), "step") == list(range(8))
 
 

@@ -1,12 +1,12 @@
 import gc
 import json
-import subprocess
 import sys
 import traceback
 import weakref
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 
+import forked
 import pytest
 import torch
 from torch import nn
@@ -70,7 +70,7 @@ def training(tmp_path):
 def launch(folder, way, how):
     runner = ["-m", "tensorvitals", "run"] * (how == "command")
     command = [sys.executable, *runner, HUNGRY, way, how]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+    done = forked.run(command, cwd=folder)
     return done, vitals.load(folder / "vitals")
 
 

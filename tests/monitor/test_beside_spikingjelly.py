@@ -50,6 +50,7 @@ def assert_alike(mine, reference):
 @pytest.mark.parametrize("step_mode", ["s", "m"])
 @pytest.mark.parametrize("instance", [None, neuron.BaseNode, (nn.Linear, Residual), nn.Module])
 @pytest.mark.parametrize("kind", ["Output", "Input", "GradOutput", "GradInput"])
+@pytest.mark.one_in(5)
 def test_records_are_the_same_and_training_is_untouched(kind, instance, step_mode, input_grad):
     def run(package):
         make = getattr(package, f"{kind}Monitor")

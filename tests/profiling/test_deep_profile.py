@@ -1,10 +1,10 @@
 import gc
 import json
-import subprocess
 import sys
 import threading
 import time
 
+import forked
 import pytest
 import torch
 from torch import nn
@@ -381,7 +381,7 @@ with tensorvitals.watch(model, rules=[]) as run:
         old = model(torch.ones(4))
 assert len(tensorvitals.load().profiles) == 1
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = forked.run([sys.executable, "-c", script])
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 

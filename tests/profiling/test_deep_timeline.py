@@ -1,10 +1,10 @@
 import dataclasses
 import json
-import subprocess
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
+import forked
 import pytest
 from torch.autograd import DeviceType
 
@@ -38,7 +38,7 @@ distributed.destroy_process_group()
 def reader(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     ranks = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT, rank, f"file://{folder}/store"], cwd=folder)
+        forked.Popen([sys.executable, "-c", SCRIPT, rank, f"file://{folder}/store"], cwd=folder)
         for rank in "01"
     ]
     try:

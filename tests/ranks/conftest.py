@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from ranks.launching import Job
@@ -43,7 +45,7 @@ OF_SIZE = {
         "partly_recorded-fsdp_tp",
     ],
 }
-# Only slow tests may read these.
+# On two ranks these are a batch of their own, which only slow tests should read.
 SLOW = {
     "healthy-ddp-2",
     *(f"nan-{stack}-backward" for stack in ("fsdp", "tp")),
@@ -51,20 +53,23 @@ SLOW = {
     *(f"acting-fsdp-{action}-forward" for action in ("raise", "skip", "callback")),
     "collectives-fsdp",
     "fsdp1-original",
+    "nan-fsdp-weight_grad",
+    "acting-ddp-callback-forward",
+    "drift-tp_seeds",
+    "drift-averaged",
+    "pipeline-backward",
+    "growing-tp",
 }
 
 
 @pytest.fixture(scope="session")
-def jobs(request, tmp_path_factory):
-    done = {}
-    users = (item for item in request.session.items if "jobs" in item.fixturenames)
-    left_out = () if any(item.get_closest_marker("slow") for item in users) else SLOW
-
+def jobs(tmp_path_factory):
+    @functools.cache
     def job_of(size):
-        if size not in done:
-            scenarios = [name for name in OF_ANY_SIZE + OF_SIZE[size] if name not in left_out]
-            done[size] = Job(tmp_path_factory.mktemp("job"), size, scenarios)
-        return done[size]
+        names = OF_ANY_SIZE + OF_SIZE[size]
+        slow = [name for name in names if size == 2 and name in SLOW]
+        batches = [[name for name in names if name not in slow], slow]
+        return Job(tmp_path_factory.mktemp("job"), size, batches)
 
     return job_of
 

@@ -21,6 +21,8 @@ def start_torchrun(ranks, script, *arguments, options=(), cwd=None):
     command += ["--local-addr=127.0.0.1", str(script), *map(str, arguments)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    paths = filter(None, [os.getenv("PYTHONPATH"), str(HERE.parent)])
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     if shutil.which("chrt"):
         # Gloo's threads spin on a lock. With few cores, one that wakes must not preempt its holder.
@@ -56,12 +58,16 @@ class Outcome:
 
 
 class Job:
-    """Plays many scenarios in one launch, since starting is what takes the time."""
+    """Plays a batch of scenarios when one is first read, since starting takes much of the time."""
 
-    def __init__(self, folder, size, scenarios):
-        self.size, self._folder = size, folder
-        finish(start_torchrun(size, HERE / "scenarios.py", folder, *scenarios))
+    def __init__(self, folder, size, batches):
+        self.size = size
+        self._folder = folder
+        self._unplayed = list(batches)
 
     def __getitem__(self, scenario):
+        for batch in [batch for batch in self._unplayed if scenario in batch]:
+            self._unplayed.remove(batch)
+            finish(start_torchrun(self.size, HERE / "scenarios.py", self._folder, *batch))
         files = (self._folder / f"{scenario}.{rank}.pt" for rank in range(self.size))
         return Outcome(self._folder / scenario, [torch.load(file) for file in files])

@@ -1,6 +1,7 @@
 """What the ranks run: `scenarios.py FOLDER NAME[-ARGUMENT...]...`, under torchrun."""
 
 import contextlib
+import gc
 import io
 import sys
 import threading
@@ -12,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from heap_tuning import freeze_heap
 from stacks import Block, Net, Training, fragile_net, whole
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -454,6 +456,7 @@ def fsdp1(folder, keeps_parameters):
 def main(folder, *scenarios):
     dist.init_process_group("gloo")
     for scenario in scenarios:
+        freeze_heap()
         name, *arguments = scenario.split("-")
         with (
             contextlib.redirect_stderr(io.StringIO()) as said,
@@ -466,6 +469,7 @@ def main(folder, *scenarios):
         torch.save(result, Path(folder, f"{scenario}.{dist.get_rank()}.pt"))
         dist.barrier()
     dist.destroy_process_group()
+    gc.unfreeze()
 
 
 if __name__ == "__main__":

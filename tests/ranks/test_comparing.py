@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from crossing import slow
 from recorded import rows_of, start, tensor
 
 import tensorvitals as vitals
@@ -21,7 +22,7 @@ def copied_together(outcome, folder):
     [
         ("edit", "replica_drift", 6, "blocks.0.up.weight", "from step 6"),
         ("seeds", "replica_drift", 0, "", "from the start"),
-        ("tp_seeds", "replica_drift", 0, "embed.weight", "from the start"),
+        slow("tp_seeds", "replica_drift", 0, "embed.weight", "from the start"),
         ("unwrapped", "replica_drift", 1, "", "so do the gradients"),
         ("shards", "replica_drift", 0, "blocks.0.up.weight", "initialised alike"),
         ("duplicate", "duplicate_data", 0, "", "same batches"),
@@ -47,7 +48,7 @@ def test_drift_names_the_odd_rank_and_keeps_to_its_settings(job, tmp_path):
     assert vitals.check(run, defaults(replica_drift={"exclude": "blocks.0"})) == []
 
 
-@pytest.mark.parametrize("how", ["local_sgd", "averaged", "ensemble"])
+@pytest.mark.parametrize("how", ["local_sgd", slow("averaged"), "ensemble"])
 def test_replicas_that_are_meant_to_differ_raise_no_alarm(job, tmp_path, how):
     run = copied_together(job[f"drift-{how}"], tmp_path)
     last = vitals.load(run).stats("head.weight", signal="weight", steps=13)

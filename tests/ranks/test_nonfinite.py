@@ -32,7 +32,7 @@ def assert_blamed(outcome, step, rank, where, phase):
         *(("ddp", fault) for fault in BIRTHS),
         ("fsdp", "forward"),
         slow("fsdp", "backward"),
-        ("fsdp", "weight_grad"),
+        slow("fsdp", "weight_grad"),
         ("tp", "forward"),
         slow("tp", "backward"),
         slow("tp", "weight_grad"),
@@ -54,7 +54,7 @@ def test_nan_in_one_shard_is_not_blamed_on_the_ranks_that_use_it(job, stack):
     assert_blamed(outcome, STEP - 1, job.size - 1, "blocks.1.up.weight", "optimizer")
 
 
-@pytest.mark.parametrize(("fault", "rank"), [("forward", 0), ("backward", 1)])
+@pytest.mark.parametrize(("fault", "rank"), [("forward", 0), slow("backward", 1)])
 def test_nan_is_blamed_on_its_pipeline_stage(jobs, fault, rank):
     assert_blamed(jobs(2)[f"pipeline-{fault}"], STEP, rank, "root", fault)
 
@@ -127,7 +127,8 @@ def test_every_rank_raises_in_the_same_step_with_sound_weights(job, stack):
 @pytest.mark.parametrize(
     "scenario",
     [
-        *(f"ddp-{how}-forward" for how in ("skip", "callback")),
+        "ddp-skip-forward",
+        slow("ddp-callback-forward"),
         *(slow(f"fsdp-{how}-forward") for how in ("skip", "callback")),
         "fsdp-skip-weight_grad",  # only one rank's shard is spoiled
     ],

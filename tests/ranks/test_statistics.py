@@ -162,7 +162,7 @@ def test_a_constant_activation_under_tensor_parallelism_is_not_given_half_its_si
     assert has_gap(recording, "constant activation")
 
 
-@pytest.mark.parametrize("stack", ["fsdp", "tp"])
+@pytest.mark.parametrize("stack", ["fsdp", slow("tp")])
 def test_a_sharded_block_that_is_added_later_is_followed(jobs, stack):
     outcome = jobs(2)[f"growing-{stack}"]
     gradients, recording = outcome.ranks[0]["gradients"], outcome.recording

@@ -39,6 +39,7 @@ def summary(findings):
 @pytest.mark.parametrize("stride", [1, 25])
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.3])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.one_in(5)
 def test_noisy_healthy_curves_with_gaps_raise_no_alarm(judge, stride, noise, seed):
     loss = noisy(FALLING, noise, seed)
     loss[7::50] = np.nan

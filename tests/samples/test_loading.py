@@ -3,11 +3,11 @@
 import json
 import operator
 import shutil
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import forked
 import numpy as np
 import pytest
 import torch
@@ -185,7 +185,7 @@ batches = iter(torch.utils.data.DataLoader(stream, 8, num_workers={workers}))
 next(batches)
 """
     command = [sys.executable, "-W", "ignore:This DataLoader", "-c", script, store]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = forked.run(command)
     assert (done.returncode, done.stderr) == (0, "")
 
 

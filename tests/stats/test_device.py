@@ -56,10 +56,19 @@ class TestInterpretedTriton(Checks):
         assert sums[5:7].tolist() == [end.min(), end.max()]
 
 
-def test_triton_kernels_pass_the_same_checks_in_the_interpreter():
+QUICK_IN_THE_INTERPRETER = "never_reach or reaches_past or (dtype0 and (histograms or changes_are))"
+
+
+@pytest.mark.parametrize(
+    "checks",
+    [QUICK_IN_THE_INTERPRETER, slow(f"not ({QUICK_IN_THE_INTERPRETER})")],
+    ids=["quick", "others"],
+)
+def test_triton_kernels_pass_the_same_checks_in_the_interpreter(checks):
     pytest.importorskip("triton")
     # Triton reads the setting when it is imported.
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestInterpretedTriton"]
+    command += ["-k", checks, "-m", ""]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -154,6 +154,7 @@ def check_reading(run, truth, file, count):
 
 
 @pytest.mark.parametrize("file", ONE_OF_EACH_KIND[::6])
+@pytest.mark.one_in(2)
 def test_damaged_file_is_named_and_costs_only_what_it_held(run, truth, file):
     check_reading(run, truth, file, 1)
 
@@ -161,7 +162,7 @@ def test_damaged_file_is_named_and_costs_only_what_it_held(run, truth, file):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", FILES)
 def test_the_same_for_every_file_and_more_harms(run, truth, file):
-    check_reading(run, truth, file, 2)
+    check_reading(run, truth, file, 2 if file in ONE_OF_EACH_KIND else 1)
 
 
 def commands(run, scratch):

@@ -66,6 +66,7 @@ def contents(path):
     ],
     ids=["script", "folder", "argument", "shape", "layer", "config", "rate"],
 )
+@pytest.mark.one_in(3)
 def test_each_of_two_jobs_resumes_its_own_run(other, in_two_calls):
     job = {"config": {"dropout": 0.1}, "in_two_calls": in_two_calls}
     first = train(**job)
