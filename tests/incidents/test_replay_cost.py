@@ -152,7 +152,7 @@ def middle(m, x):
     while is_replaying():
         pass
     return faulty.unit_length(m, x)
-faulty.findings_of(faulty.network(middle), system=False)
+faulty.findings_of(faulty.network(middle), system=False, audit=False)
 """
 
 
