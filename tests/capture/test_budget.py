@@ -100,6 +100,18 @@ def test_a_nan_is_caught_in_an_unread_step(one_step_in_16, as_on_a_gpu, fault):
     assert [alarm[:3] for alarm in alarms(recording)] == [("nonfinite", "error", 45)]
 
 
+def test_a_nan_in_a_small_buffer_is_caught_in_an_unread_step(one_step_in_16):
+    def forward(m, x):
+        m.norm(x / x[0, 0])
+        return m.fc(x)
+
+    def model():
+        return Net(forward, norm=nn.BatchNorm1d(4, affine=False), fc=nn.Linear(4, 3))
+
+    recording = Training(model, optimizer=slowly, data=zero_at(45)).record(47)
+    assert [alarm[2] for alarm in alarms(recording)] == [45]
+
+
 def period_of(monkeypatch, width, rows, **options):
     monkeypatch.setattr(watcher, "is_on_device", lambda *_: True)
 

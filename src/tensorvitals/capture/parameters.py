@@ -62,6 +62,7 @@ class ParameterRecorder(StepListener):
         self._bad_at_first = 0
         self._bad_buffers: dict[int, int] = {}  # their flags, by index
         self._buffers_read_in = -1  # a step
+        self._is_small: list[bool] | None = None  # by buffer, until the next step that is read
         self._is_auto = config.settings.budget is not None
         self._frozen: dict[int, tuple[int, int]] = {}  # by index: the id and version last read
         if "buffer" in self._signals:
@@ -71,6 +72,7 @@ class ParameterRecorder(StepListener):
         self._choose_series()
         self._updates.model_changed()
         self._frozen = {}
+        self._is_small = None
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
         backend = self._recorder.backend
         weights = _only(self._chosen(self._parameters.tensors(), "weight"), self._parameters.added)
@@ -132,9 +134,11 @@ class ParameterRecorder(StepListener):
         if self._buffers_read_in != step.number and step.is_checked:
             self._buffers_read_in = step.number
             if "buffer" in self._signals and self._buffers.refs:
-                buffers = self._floating_buffers()
-                if not (step.recorded or self._checks_every_step):
-                    buffers = tuple([b if _count(b) < _MANY_VALUES else None for b in buffers])
+                if step.recorded or self._checks_every_step:
+                    buffers = self._floating_buffers()
+                    self._is_small = None
+                else:
+                    buffers = self._small_buffers()
                 self._read("buffer", buffers, step.recorded, self._check_buffers)
 
     def reset_buffer_baseline(self) -> None:
@@ -278,6 +282,12 @@ class ParameterRecorder(StepListener):
     def _floating_buffers(self) -> Tensors:
         buffers = self._chosen(self._buffers.tensors(), "buffer")
         return tuple([b if b is not None and b.is_floating_point() else None for b in buffers])
+
+    def _small_buffers(self) -> Tensors:
+        if self._is_small is None:
+            self._is_small = [0 < _count(b) < _MANY_VALUES for b in self._floating_buffers()]
+        pairs = zip(self._buffers.tensors(), self._is_small, strict=True)
+        return tuple([buffer if is_small else None for buffer, is_small in pairs])
 
 
 def _only(tensors: Tensors, indices: list[int]) -> Tensors:

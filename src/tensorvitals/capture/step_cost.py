@@ -16,11 +16,11 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 # Round figures for an H100 and its host. Only their ratios matter. A slower GPU has a longer
 # bare step, so reading takes a smaller share of it than is estimated here.
-_FLOPS = 4e14
+_FLOPS = 3e14
 _BYTES_PER_SECOND = 2.7e12
 _LAUNCH_SECONDS = 2.5e-6  # of the device
 _HOST_SECONDS_PER_CALL = 50e-6  # a module's own launches, forward and backward
-_HOST_SECONDS_PER_READ = 35e-6  # of a tensor that has a launch to itself
+_HOST_SECONDS_PER_READ = 40e-6  # of a tensor that has a launch to itself
 _HOST_SECONDS_PER_WEIGHT = 5e-6  # of a tensor that shares one
 _HOST_SECONDS_PER_OP = 10e-6  # of torch, where there is no Triton kernel
 _OPTIMIZER_PASSES = 7  # over a weight's bytes: Adam reads four tensors and writes three
@@ -87,18 +87,17 @@ class StepCounts:
         device = flops / _FLOPS + bare_bytes / _BYTES_PER_SECOND
         host = _HOST_SECONDS_PER_CALL * max(calls["output"], gradients, 1)
         bare = max(device, host)
-        # Frozen weights are read too rarely to count, and the others match their gradients.
-        device += (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
-        device += _LAUNCH_SECONDS * sum(calls.values())
-        host += _HOST_SECONDS_PER_READ * sum(calls.values())
+        # The host's time counts in full: a script that waits for the device cannot hide it. Frozen
+        # weights are read too rarely to count, and the others match their gradients.
+        read = (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
+        read += (_LAUNCH_SECONDS + _HOST_SECONDS_PER_READ) * sum(calls.values())
+        read += _HOST_SECONDS_PER_WEIGHT * shared
         if uses_ops:
             read_bytes = activation_bytes + 2 * gradient_bytes
             chunks = sum(calls.values()) + shared + gradients
             chunks += read_bytes / activation_size / ops.CHUNK
-            device += ops.PASSES * read_bytes / _BYTES_PER_SECOND
-            host += ops.LAUNCHES * _HOST_SECONDS_PER_OP * chunks
-        # The weights are read and judged while the device waits.
-        read = max(device, host) - bare + _HOST_SECONDS_PER_WEIGHT * shared
+            read += ops.PASSES * read_bytes / _BYTES_PER_SECOND
+            read += ops.LAUNCHES * _HOST_SECONDS_PER_OP * chunks
         return read / bare, gradient_bytes / _BYTES_PER_SECOND / bare
 
     def _flops(self, outputs: dict[str, float]) -> float:
