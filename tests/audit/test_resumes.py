@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import tensorvitals as vitals
+from tensorvitals.integrations.discovery import Discovery
 
 SAMPLES = torch.randn(640, 16, generator=torch.Generator().manual_seed(0))
 PARTS = {
@@ -221,3 +222,57 @@ def begin_a_stage_from_the_best_weights(job):
 @pytest.mark.slow
 def test_deliberate_loads_and_resets_are_healthy(tmp_path, change):
     assert in_one_process(tmp_path, change) == (None, None)
+
+
+def under_run(tmp_path, script):
+    discovery = Discovery({"dir": tmp_path, "name": "run"})
+    try:
+        script()
+    finally:
+        discovery.close(None)
+    findings = vitals.load(tmp_path / "run").findings
+    return [(f.severity, listed(f.message)) for f in findings if f.kind == "state_not_loaded"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("resume", "lost"),
+    [
+        (lambda old: Job(model=old.model).restore(old, ["optimizer"]), ["optimizer"]),
+        (restore_everything, None),
+        (begin_a_stage_from_the_best_weights, None),
+        (lambda old: Job(model=old.model).restore(Job()), None),
+        (lambda old: Job(model=old.model), None),
+    ],
+    ids=["no optimizer state", "complete", "new stage", "start over", "no load"],
+)
+def test_run_follows_a_resume_to_a_new_optimizer(tmp_path, resume, lost):
+    def script():
+        job = Job()
+        job.train(STEPS)
+        resume(job).train(6)
+
+    assert under_run(tmp_path, script) == ([("warning", lost)] if lost else [])
+
+
+def replace_the_loaded_optimizer(old, rate=3e-2):
+    return Job(rate=rate, model=Job().restore(old).model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("resume", "expected"),
+    [
+        (lambda old: Job().restore(old, ["optimizer"]), [("warning", ["optimizer"])]),
+        (replace_the_loaded_optimizer, [("warning", ["optimizer"])]),
+        (lambda old: Job().restore(old, ["scheduler"]), [("note", ["scheduler"])]),
+        (lambda old: Job().restore(old), []),
+        (lambda old: Job().restore(old, ["optimizer", "scheduler"]), []),
+        (lambda old: replace_the_loaded_optimizer(old, 1e-3), []),
+    ],
+    ids=["no state", "replaced", "no schedule", "complete", "fine-tuning", "another rate"],
+)
+def test_a_run_that_begins_from_a_checkpoint_needs_no_history(tmp_path, resume, expected):
+    old = Job()
+    old.train(STEPS)
+    assert under_run(tmp_path, lambda: resume(old).train(6)) == expected

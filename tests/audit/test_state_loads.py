@@ -1,6 +1,8 @@
 """Checkpoints that match too little, and weights or buffers that were never filled."""
 
+import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import forked
 import pytest
@@ -158,40 +160,46 @@ def test_a_random_frozen_part_is_at_most_a_note_in_a_short_run(tmp_path, make, s
     assert verdict(watched(tmp_path, make()), "state_not_loaded")[0] == severity
 
 
-def with_adapters():
-    def block():
-        layers = {"mlp": kit.mlp(widths=(16, 16, 16)).requires_grad_(False)}
-        layers |= {"up": nn.Linear(1, 16), "down": nn.Linear(16, 1)}
-        return kit.Net(lambda m, x: m.mlp(x) + m.up(m.down(x)), **layers)
+RANDOM_PART = """
+import torch
+import tensorvitals as vitals
+from faults import kit
 
-    first = nn.Linear(16, 16).requires_grad_(False)
-    base = nn.Sequential(first, block(), block(), block())
-    return kit.Net(lambda m, x: m.base(x)[:, :4], base=base)
-
-
-def reservoir():
-    layers = {"reservoir": kit.mlp(widths=(16, 32, 16)).requires_grad_(False)}
-    return kit.Net(lambda m, x: m.head(m.reservoir(x)), **layers, head=nn.Linear(16, 4))
+torch.manual_seed(0)
+part = kit.mlp(widths=(16, 32, 16)).requires_grad_(False)
+model = kit.Net(lambda m, x: m.head(m.NAME(x)), NAME=part, head=torch.nn.Linear(16, 4))
+LOAD
+optimizer = torch.optim.Adam(model.head.parameters(), 1e-3)
+train = kit.loop(lambda step: (torch.randn(32, 16), torch.randint(4, (32,))), steps=104)
+with vitals.watch(model, optimizer, dir=folder) as run:
+    train(model, optimizer, run.log)
+"""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "severity"),
+    ("name", "load", "severity"),
     [
-        (lambda: probe(kit.mlp(widths=(16, 32, 16))), "warning"),
-        (reservoir, "note"),
-        (with_adapters, "note"),
+        ("features", "model.load_state_dict({}, strict=False)", "warning"),
+        (
+            "features",
+            "own = model.state_dict(); own.update({}); model.load_state_dict(own)",
+            "warning",
+        ),
+        ("tower", "model.tower.load_state_dict(part.state_dict())", "warning"),
+        ("backbone", "", "note"),
+        ("backbone", "best = model.state_dict(); model.load_state_dict(best)", "note"),
+        ("reservoir", "model.load_state_dict({}, strict=False)", "note"),
     ],
 )
-def test_only_a_whole_random_backbone_is_an_alarm_when_the_loss_is_slow(tmp_path, make, severity):
-    def noise(step):
-        return torch.randn(32, 16), torch.randint(4, (32,))
-
-    torch.manual_seed(0)
-    model = make()
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
-    with vitals.watch(model, optimizer, dir=tmp_path) as run:
-        kit.loop(noise, steps=104)(model, optimizer, run.log)
+def test_a_random_part_is_an_alarm_only_if_a_load_may_have_missed_it(
+    tmp_path, name, load, severity
+):
+    script = tmp_path / "train.py"
+    script.write_text(RANDOM_PART.replace("NAME", name).replace("LOAD", load))
+    # On a thread of its own, so that this file's loads are not on the stack.
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(runpy.run_path, str(script), {"folder": tmp_path}).result()["run"]
     assert verdict(run, "state_not_loaded")[0] == severity
 
 

@@ -62,8 +62,12 @@ class Discovery:
         self._call = _Patch(nn.Module, "__call__", self._wrap_call)
         self._init = _Patch(Optimizer, "__init__", self._wrap_init)
         self._init.install()
-        self._load = _Patch(nn.Module, "load_state_dict", load_log.logged)
-        self._load.install()
+        self._loads = [
+            _Patch(nn.Module, "load_state_dict", load_log.logged),
+            _Patch(Optimizer, "load_state_dict", load_log.logged_optimizer),
+        ]
+        for patch in self._loads:
+            patch.install()
         self._step_hook = register_optimizer_step_pre_hook(self._on_step)
         self._set_searching(True)
         around_import("torch._dynamo", self._unpatched)
@@ -75,7 +79,8 @@ class Discovery:
         self._step_hook.remove()
         for watched in self._watched:
             watched.close(error)
-        self._load.remove()  # an open run had wrapped it
+        for patch in self._loads:  # an open run had wrapped them
+            patch.remove()
         with interrupts.suppress(Exception):  # a disk failure has had its warning
             self.saw_training |= any(watched.has_trained() for watched in self._watched)
 
@@ -83,8 +88,8 @@ class Discovery:
         """Stop searching. The step hook stays, since torch may be iterating over its hooks."""
         self._is_stopped = True
         self._set_searching(False)
-        self._init.remove()
-        self._load.remove()
+        for patch in (self._init, *self._loads):
+            patch.remove()
 
     def _set_searching(self, is_searching: bool) -> None:
         self._is_searching = is_searching and not self._is_stopped

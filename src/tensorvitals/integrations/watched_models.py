@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import tensorvitals as vitals
+from tensorvitals.capture.state.resumes import PendingLoad
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.core.utils.console import info
@@ -32,6 +33,7 @@ class WatchedModel:
         self.path: Path | None = None
         self.first_step = 0
         self._rank = 0
+        self._load = PendingLoad(None, False)
         self.has_stepped = False
         self.stays_open = False  # it kept training after another model had begun
 
@@ -71,7 +73,7 @@ class WatchedModel:
             info(f"{error} This model is watched with the default settings.")
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
         if not is_new and run._watcher is not None:  # the script has made another optimizer
-            run._watcher.resumes.begin_new_stage()
+            run._watcher.resumes.begin_new_stage(self._load)
         self.run = run
         self.path = run.path
         self._rank = rank_and_world_size()[0]
@@ -87,6 +89,8 @@ class WatchedModel:
         self.optimizer_order = None
         self.optimizers = []
         if run is not None:
+            if run._watcher is not None:
+                self._load = run._watcher.resumes.pending_load()
             run.__exit__(None if error is None else type(error), error, None)
 
     def _describe(self) -> str:

@@ -1,4 +1,4 @@
-"""Works out what a resume lost, from the `resume` fact."""
+"""Works out what a resume lost, from the `resume` and `first_steps` facts."""
 
 import math
 import statistics
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 Summary = dict[str, Any]
 
 _MIN_STEPS = 3
+_MIN_TRAINED_STEPS = 20
 
 
 class Lost(NamedTuple):
@@ -39,6 +40,33 @@ def lost_in_resume(first: Summary, before: Summary, after: Summary) -> list[Lost
         for lost in found
         if lost
     ]
+
+
+def lost_before_start(first: Summary) -> list[Lost]:
+    """Check a run that begins from a checkpoint. Its parts must agree on how far it had come."""
+    position = first["position"] or 0
+    for state in first["optimizers"].values():
+        count = max(state["counts"], default=0)
+        evidence = f"{state['type']} has no state, although "
+        if state["with_state"] or not state.get("with_state_later"):
+            if count >= _MIN_TRAINED_STEPS and first["position"] == 0 and first["later_position"]:
+                evidence = f"{state['type']}'s step count is {count:,.0f}, and the scheduler's 0."
+                # To train on with a new schedule looks the same.
+                return [Lost("the schedule", evidence, "the scheduler's state_dict", False)]
+            continue
+        if state.get("loaded_at"):
+            evidence += f"one with the same weights and rate was loaded at {state['loaded_at']}."
+            advice = "the optimizer's state_dict, into the optimizer that trains"
+            return [Lost("the optimizer's state", evidence, advice, True)]
+        # A scheduler that is stepped for each micro-batch has advanced before the first update.
+        pace = (first["later_position"] or 0) - position
+        if position >= max(_MIN_TRAINED_STEPS, pace) and len(first["optimizers"]) == 1:
+            evidence += f"its scheduler is at step {position:,.0f}."
+            is_certain = first.get("has_load") or not first["looks_initial"]
+            return [
+                Lost("the optimizer's state", evidence, "the optimizer's state_dict", is_certain)
+            ]
+    return []
 
 
 def _should_continue(first: Summary, before: Summary, after: Summary) -> bool:
@@ -82,6 +110,8 @@ def _is_same_stage(first: Summary, before: Summary, after: Summary) -> bool:
     if before["rate"] <= 0.03 * base and len(set(first["rates"])) > 2 and not after["position"]:
         return False
     continues = math.isclose(rates[0], before["rate"], rel_tol=0.2)
+    # A new optimizer has its first rate, also beside a scheduler that was restored.
+    continues |= bool(after["position"]) and _base_rate(after) == base
     return setup(first) == setup(after) and (continues or _starts_alike(first["rates"], rates))
 
 
@@ -116,8 +146,9 @@ def _weights(first: Summary, before: Summary, after: Summary) -> Lost | None:
 
 def _optimizer_state(first: Summary, before: Summary, after: Summary) -> Lost | None:
     steps = before["step"] - first["step"]
-    for label, now in after["optimizers"].items():
-        had = first["optimizers"].get(label, {}).get("with_state_later", 0)
+    # By order, since a label changes if the optimizer that was replaced is still there.
+    for then, now in zip(first["optimizers"].values(), after["optimizers"].values(), strict=False):
+        had = then.get("with_state_later", 0)
         if now["with_state"] < min(had, now.get("with_state_later", 0)) / 2:
             evidence = (
                 f"{now['type']} has state for {now['with_state']} tensors, and had it for {had}"

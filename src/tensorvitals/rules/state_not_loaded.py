@@ -6,12 +6,12 @@ from typing import Any
 
 from tensorvitals.core.findings import Finding, words_of
 from tensorvitals.core.module_names import owner
-from tensorvitals.core.records import Fact
+from tensorvitals.core.records import FIRST_STEPS, Fact
 from tensorvitals.core.utils.formatting import counted, first_few, module_label
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
 from tensorvitals.rules.engine.rule import Rule, ignores_losses
-from tensorvitals.rules.lost_state import lost_in_resume
+from tensorvitals.rules.lost_state import Lost, lost_before_start, lost_in_resume
 
 # Zeros are never right in a table that multiplies. In one that is added, they may switch it off.
 _FACTORS = re.compile(r"(^|_)(inv_freqs?|freqs_cis|cos|sin|rope|rotary|cumprod)(_|$)")
@@ -22,11 +22,6 @@ _WRITTEN_LATER = re.compile(
     r"cache|buffer|state|count|sum|mean|bias|running|queue|memory|ema|usage|load|mask|hist|offset"
     r"|delta|expert|class|token|workspace|scratch|dummy|te?mp|pad|zero"
 )
-# Random features look just like a backbone that was not loaded, so the name must agree too.
-_PRETRAINED = {
-    *("backbone", "base", "bert", "body", "clip", "encoder", "extractor", "pretrained"),
-    *("resnet", "tower", "trunk", "vision", "vit"),
-}
 _RANDOM = {"fixed", "fourier", "prior", "rand", "random", "reservoir", "target"}
 _MIN_RENAMED = 4
 _FROZEN_STEPS = 100
@@ -43,7 +38,8 @@ class StateNotLoaded(Rule):
     That is a `load_state_dict` that matched little or nothing, a buffer that was never filled, a
     frozen part with its random initial values, or a resume that lost the weights, the optimizer's
     state, the schedule or its place in the data. A random frozen part is a warning only if it is a
-    whole backbone of several layers, and the loss has fallen little after 100 steps.
+    whole backbone of several layers, the script has a load that may have been meant for it, and the
+    loss has fallen little after 100 steps.
     """
 
     kind = "state_not_loaded"
@@ -60,7 +56,10 @@ class StateNotLoaded(Rule):
         elif fact.kind == "unfilled_buffers":
             found = [self._judge_buffers(fact.data)]
         elif fact.kind == "resume":
-            found = [self._judge_resume(**fact.data)]
+            step = fact.data["after"]["step"]
+            found = [self._judge_resume(step, lost_in_resume(**fact.data))]
+        elif fact.kind == FIRST_STEPS:
+            found = [self._judge_resume(fact.data["step"], lost_before_start(fact.data))]
         else:
             return []
         new = []
@@ -160,17 +159,20 @@ class StateNotLoaded(Rule):
         part = suspects[0]
         loss = block.progress
         is_slow = data["steps"] >= _FROZEN_STEPS and loss.state in (STALLED, SLOW)
-        words = words_of(part["first"])
-        is_backbone = bool(words & _PRETRAINED) and not words & _RANDOM
+        # Random features look just like a backbone that was not loaded, but nothing loads them.
+        load = None if words_of(part["first"]) & _RANDOM else part.get("load")
         # Adapters divide their base into many parts, and are often tried on a random one.
         is_whole = len(data["parts"]) <= _MAX_BACKBONES
-        is_fault = bool(deep) and part["may_feed"] and is_slow and is_backbone and is_whole
+        is_fault = bool(deep) and part["may_feed"] and is_slow and bool(load) and is_whole
         matrices = part["matrices"] if deep else data["matrices"]
         evidence = f"{part['first']} is {part['initializer']}, as an initializer leaves it" + (
             f"; {matrices} frozen weight matrices look untrained." if matrices > 1 else "."
         )
         if is_fault:
-            evidence += f" The loss has only gone from {loss.first:.3g} to {loss.level:.3g}."
+            evidence += (
+                f" The script loads weights at {load}, and the loss has only gone from "
+                f"{loss.first:.3g} to {loss.level:.3g}."
+            )
         return self.finding(
             severity="warning" if is_fault else "note",
             step=data["since"],
@@ -180,19 +182,15 @@ class StateNotLoaded(Rule):
             advice=_INIT_ADVICE,
         )
 
-    def _judge_resume(
-        self, first: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
-    ) -> Finding | None:
-        if not (lost := lost_in_resume(first, before, after)):
+    def _judge_resume(self, step: int, lost: list[Lost]) -> Finding | None:
+        if not lost:
             return None
         is_certain = any(part.is_certain for part in lost)
         verb = "lost" if is_certain else "may have lost"
-        headline = (
-            f"The resume at step {after['step']} {verb} {_listed([part.what for part in lost])}"
-        )
+        headline = f"The resume at step {step} {verb} {_listed([part.what for part in lost])}"
         return self.finding(
             severity="warning" if is_certain else "note",
-            step=after["step"],
+            step=step,
             where="",
             message="\n".join([headline, *(part.evidence for part in lost)]),
             advice=f"save and restore {_listed([part.advice for part in lost])}.",

@@ -1,4 +1,4 @@
-"""Keeps the results of `Module.load_state_dict` until a run reads them.
+"""Keeps the results of `load_state_dict` until a run reads them.
 
 The log belongs to the process, because `tensorvitals run` sees loads before it knows the model.
 """
@@ -12,9 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.optim import Optimizer
 
 from tensorvitals.core import interrupts
 from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.utils.weak import WeakKeyDict
 
 _MAX_LOADS = 4096  # some libraries load one tensor at a time
 _LIBRARIES = ("tensorvitals.", "torch.")
@@ -34,6 +36,9 @@ class Load:
 
 
 _loads: deque[Load] = deque(maxlen=_MAX_LOADS)
+# An optimizer's type and rate, and the line that loaded its state. The key is the storage of its
+# first weight, since `swap_tensors` refuses a tensor that has a weak reference.
+_optimizer_loads = WeakKeyDict[object, tuple[tuple[type, object], str]]()
 
 
 def logged(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +52,35 @@ def logged(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return load_state_dict
+
+
+def logged_optimizer(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Optimizer.load_state_dict` so that each call that loads any state is logged."""
+
+    def load_state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        with interrupts.suppress(Exception):
+            _optimizer_loads[_key(self)] = _settings(self), _caller() if self.state else ""
+
+    return load_state_dict
+
+
+def load_for(optimizer: Optimizer) -> str | None:
+    """Return the line that loaded state into this optimizer, or into one just like it."""
+    with interrupts.suppress(Exception):  # a weight may have no storage
+        if (load := _optimizer_loads.get(_key(optimizer))) and load[0] == _settings(optimizer):
+            return load[1] or None
+    return None
+
+
+def _key(optimizer: Optimizer) -> object:
+    return optimizer.param_groups[0]["params"][0].untyped_storage()
+
+
+def _settings(optimizer: Optimizer) -> tuple[type, object]:
+    group = optimizer.param_groups[0]
+    rate = group.get("initial_lr", group.get("lr"))
+    return type(optimizer), rate if isinstance(rate, float) else None
 
 
 def take(is_wanted: Callable[[nn.Module], bool]) -> list[tuple[nn.Module, Load]]:

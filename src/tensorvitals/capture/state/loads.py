@@ -26,6 +26,7 @@ class LoadTracker(StepListener):
     Attributes:
         modules: The loads into modules since the previous step, each with the module's name.
         has_loaded_optimizer: Whether an optimizer's state was loaded since the previous step.
+        optimizer_is_due: Whether one has been loaded since this step began.
     """
 
     def __init__(self, model_index: ModelIndex, sink: Sink, listeners: Listeners) -> None:
@@ -36,7 +37,7 @@ class LoadTracker(StepListener):
         self._listeners = listeners
         self._has_begun = False
         self._is_due = True
-        self._optimizer_is_due = False
+        self.optimizer_is_due = False
         self._facts = {True: 0, False: 0}  # by whether the loads were complete
 
     def module_loaded(self) -> None:
@@ -46,7 +47,7 @@ class LoadTracker(StepListener):
         held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if not held.isdisjoint(map(id, self._model_index.model.parameters())):
             self._is_due = True
-            self._optimizer_is_due = True
+            self.optimizer_is_due = True
 
     @property
     def is_swap(self) -> bool:
@@ -69,8 +70,8 @@ class LoadTracker(StepListener):
         was_running = self._has_begun
         self._has_begun = True
         self._is_due = False
-        self.has_loaded_optimizer = self._optimizer_is_due
-        self._optimizer_is_due = False
+        self.has_loaded_optimizer = self.optimizer_is_due
+        self.optimizer_is_due = False
         names = {id(layer.module): layer.name for layer in self._model_index.layers}
         taken = load_log.take(lambda module: id(_unwrapped(module)) in names)
         self.modules = [(names[id(_unwrapped(module))], load) for module, load in taken]

@@ -1,7 +1,7 @@
 """Summarizes the first steps of a run and those after a resume, for the rules to compare."""
 
 import dataclasses
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
@@ -11,6 +11,7 @@ from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, ModelIndex
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.state import load_log
 from tensorvitals.capture.state.initial_values import MIN_VALUES, initializer_of
 from tensorvitals.capture.state.loads import LoadTracker
 from tensorvitals.capture.state.schedules import (
@@ -76,6 +77,7 @@ class _Summary:
     weights: _WeightSample
     before: dict[str, Any] | None  # the state that a resume should continue from
     weights_before: _WeightSample | None = None  # if they were loaded in this process
+    has_load: bool = False
     loader: dict[str, Any] | None = None
     micro_batches: int = 1
     batches: dict[int, DeferredResult[MomentsBatch]] = dataclasses.field(default_factory=dict)
@@ -85,6 +87,13 @@ class _Summary:
     position: float | None = None  # of the scheduler
     later_position: float | None = None
     schedulers: list[SchedulerState] = dataclasses.field(default_factory=list)
+
+
+class PendingLoad(NamedTuple):
+    """The state before loads that no step has followed yet."""
+
+    before: tuple[dict[str, Any], _WeightSample] | None
+    has_optimizer: bool
 
 
 class ResumeTracker(StepListener):
@@ -120,10 +129,15 @@ class ResumeTracker(StepListener):
         if first is not None and last["step"] - first["step"] >= _MIN_STEPS:
             self._earlier = last | {"loaded": None}
 
-    def begin_new_stage(self) -> None:
-        """Expect nothing to continue, although the run does."""
+    def pending_load(self) -> PendingLoad:
+        return PendingLoad(self._before_load, self._loads.optimizer_is_due)
+
+    def begin_new_stage(self, load: PendingLoad) -> None:
+        """Continue a run of this process with another optimizer. Only a load makes it a resume."""
         self._is_resumed = False
         self._earlier = None
+        self._before_load = load.before
+        self._loads.optimizer_is_due = load.has_optimizer
 
     def load_begins(self) -> None:
         """Note the state that a load may replace. In a loop of frequent loads, do nothing."""
@@ -150,11 +164,11 @@ class ResumeTracker(StepListener):
             self._begin(step, before | {"loaded": loaded}, weights)
 
     def on_step_begin(self, step: Step) -> None:
+        if self._previous is None:
+            self._begin_attempt(step)
         if self._before_load is not None:
             self._before_load = None
             self._loaded_at = step.number
-        if self._previous is None:
-            self._begin_attempt(step)
         self._previous = step
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
@@ -198,6 +212,8 @@ class ResumeTracker(StepListener):
     def _begin_attempt(self, step: Step) -> None:
         if self._earlier is not None or self._first is None:
             self._begin(step, self._earlier, None)
+        else:
+            self.on_state_loaded(step)
         if self._is_resumed and self._earlier is None:
             reason = "too little was recorded before the resume to compare with"
             self._recorder.sink.add_fact(not_applicable(_KIND, step.number, "resume", reason))
@@ -206,7 +222,8 @@ class ResumeTracker(StepListener):
         self, step: Step, before: dict[str, Any] | None, weights_before: _WeightSample | None
     ) -> None:
         weights = _WeightSample(self._model_index, self._recorder)
-        self._summary = _Summary(step.number, weights, before, weights_before)
+        has_load = bool(self._loads.modules)
+        self._summary = _Summary(step.number, weights, before, weights_before, has_load)
 
     def _describe(self, hook: OptimizerHook) -> dict[str, Any]:
         states = _states(hook)
@@ -219,6 +236,7 @@ class ResumeTracker(StepListener):
             "with_state": len(states),
             "counts": [self._recorder.backend.number(n) for n in counts if _is_number(n)],
             "base_rate": base if isinstance(base, float) else None,
+            "loaded_at": None if states else load_log.load_for(hook.optimizer),
         }
 
     def _emit(self, summary: _Summary) -> None:
@@ -226,6 +244,7 @@ class ResumeTracker(StepListener):
         sink = self._recorder.sink
         try:
             now = _as_data(summary)
+            earlier = summary.weights_before and summary.weights_before.fingerprints()
         except NotArrivedError:  # an interrupt cost an earlier step its readings
             reason = "the first steps were interrupted"
             sink.add_fact(not_applicable(_KIND, step, "resume", reason))
@@ -235,8 +254,8 @@ class ResumeTracker(StepListener):
             sink.add_fact(Fact(FIRST_STEPS, step, now))
             return
         before = before | {name: _as_float(before[name]) for name in ("rate", "loss")}
-        if summary.weights_before is not None:
-            before["is_unchanged"] = summary.weights_before.fingerprints() == now["weights"]
+        if earlier is not None:
+            before["is_unchanged"] = earlier == now["weights"]
             if not (before["is_unchanged"] or before["loaded"]["optimizer"]):
                 return  # other weights were put in, which is no resume
         sink.add_fact(Fact("resume", step, {"first": self._first, "before": before, "after": now}))
@@ -265,6 +284,7 @@ def _as_data(summary: _Summary) -> dict[str, Any]:
         "step": summary.step,
         "weights": summary.weights.fingerprints(),
         "looks_initial": summary.weights.looks_initial(),
+        "has_load": summary.has_load,
         "optimizers": {
             label: state | {"counts": list(map(float, state["counts"]))}
             for label, state in summary.optimizers.items()

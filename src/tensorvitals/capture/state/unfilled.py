@@ -15,6 +15,7 @@ from tensorvitals.capture.state.initial_values import (
     initializer_of,
     looks_uninitialized,
 )
+from tensorvitals.capture.state.load_calls import call_for, find_load_calls
 from tensorvitals.capture.state.loads import LoadTracker
 from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
@@ -150,6 +151,10 @@ class UnfilledTensors(StepListener):
             matrices = [shape for shape in trained.values() if len(shape) > 1]
             largest = sorted(parts.items(), key=lambda part: -len(part[1]))[:_MAX_LISTED]
             described = [_describe(where, names, initial, matrices) for where, names in largest]
+            if parts and age == _LAST_LOOK:
+                calls = find_load_calls(layer.module for layer in self._model_index.layers)
+                for part in described:
+                    part["load"] = call_for(part["where"], calls)
             data = {"steps": age, "parts": described, "matrices": len(initial)}
             self._emit("frozen_initial", data | {"learned": len(learned)})
         if age == _SECOND_LOOK:
