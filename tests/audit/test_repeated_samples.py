@@ -63,10 +63,11 @@ class Augmented(Noisy):
         return SAMPLES[index] + torch.randn(16, generator=self.generator)
 
 
-def endless(worker):
-    generator = seeded(worker)
-    while True:
-        yield torch.randn(16, generator=generator)
+class Endless(data.IterableDataset):
+    def __iter__(self):
+        generator = seeded(0)
+        while True:
+            yield torch.randn(16, generator=generator)
 
 
 def train(tmp_path, batches, **options):
@@ -106,13 +107,17 @@ IN_ONE_PROCESS = {
     ),
     "shuffled epochs": (lambda: epochs(loader(shuffle=True), 3), None),
     "unshuffled epochs": (lambda: epochs(loader(), 3), None),
-    "an endless stream restarts": (lambda: epochs(loader(Stream(endless)), 3, 5), "warning"),
-    "a trial, then the training": (lambda: epochs(loader(Stream(endless)), 2, 5), None),
+    "an endless stream restarts": (lambda: epochs(loader(Endless()), 3, 5), "warning"),
+    "a trial, then the training": (lambda: epochs(loader(Endless()), 2, 5), None),
     "a stream is built for each epoch": (
-        lambda: (x for _ in range(3) for x in itertools.islice(loader(Stream(endless)), 5)),
+        lambda: (x for _ in range(3) for x in itertools.islice(loader(Endless()), 5)),
         "warning",
     ),
     "a finite stream restarts": (lambda: epochs(loader(Stream(lambda _: SAMPLES[:32]))), None),
+    "a stream is stopped exactly at its end": (
+        lambda: epochs(loader(Stream(lambda _: SAMPLES[:32])), 4, 4),
+        "note",
+    ),
     "a trainer stops at a stream's length": (
         lambda: epochs(loader(SizedStream(lambda _: SAMPLES[:32])), 3, 4),
         None,
@@ -168,7 +173,7 @@ def test_workers_that_repeat_each_other_are_found(tmp_path, name):
 
 @pytest.mark.slow
 def test_deferred_reads_find_the_same(tmp_path):
-    assert train(tmp_path, epochs(loader(Stream(endless)), 3, 5), defer=True)[0] == "warning"
+    assert train(tmp_path, epochs(loader(Endless()), 3, 5), defer=True)[0] == "warning"
     batches = WITH_WORKERS["one seed for added noise"][0]()
     assert "same random numbers" in train(tmp_path, batches, defer=True)[1]
 

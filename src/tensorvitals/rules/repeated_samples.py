@@ -130,14 +130,17 @@ class RepeatedSamples(Rule):
             )
         # A trainer stops at the loader's length, without asking for a further batch.
         if not is_whole and (loader["batches"] or not loader["is_sized"]):
+            # A stream may have been stopped exactly at its end.
+            is_endless = loader.get("is_endless")
+            end = "the end" if is_endless or loader["batches"] else "an end that could be seen"
             return self._describe(
                 data,
                 "Each epoch starts the data again from its beginning",
-                f"{evidence} That epoch stopped after {given:,} batches, without reaching the end.",
+                f"{evidence} That epoch stopped after {given:,} batches, without reaching {end}.",
                 "create the iterator once, outside the loop over epochs, or give each epoch "
                 "another seed.",
                 # Training on the first part of a finite data set is a common trial.
-                "warning" if loader["batches"] is None else "note",
+                "warning" if is_endless else "note",
             )
         return None
 

@@ -1,5 +1,6 @@
 """Follows the passes over the DataLoader that feeds the training."""
 
+import dis
 import weakref
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.torch_internals import loaders
 
 _MAX_WRAPPERS = 4
+_MAY_END = ("RETURN_VALUE", "RETURN_CONST", "FOR_ITER", "GET_YIELD_FROM_ITER")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class LoaderInfo:
         order: "fixed" or "shuffled" if its sampler gives each index once, and otherwise None.
         epoch: The epoch that seeds a shuffling DistributedSampler.
         is_sized: Whether a pass has a length, at which a trainer may stop without exhausting it.
+        is_endless: Whether the stream's code shows that it has no end.
     """
 
     workers: int
@@ -33,6 +36,7 @@ class LoaderInfo:
     order: str | None
     epoch: int | None
     is_sized: bool
+    is_endless: bool = False
 
 
 class Pass:
@@ -57,7 +61,8 @@ class Pass:
             return None
         workers = loaders.workers_of(iterator)
         if isinstance(dataset := loaders.dataset_of(iterator), data.IterableDataset):
-            return LoaderInfo(workers, True, None, None, None, isinstance(dataset, Sized))
+            is_sized = isinstance(dataset, Sized)
+            return LoaderInfo(workers, True, None, None, None, is_sized, _is_endless(dataset))
         sampler = loaders.index_sampler_of(iterator)
         batches = None
         with interrupts.suppress(Exception):  # an endless sampler has no length
@@ -95,6 +100,12 @@ class LoaderPasses:
     def exhausted(self, iterator: Any) -> None:
         if (current := self._passes.get(iterator)) is not None:
             current.is_exhausted = True
+
+
+def _is_endless(dataset: Any) -> bool:
+    """Return whether `__iter__` never returns, and is no cycle over something that ends."""
+    code = getattr(type(dataset).__iter__, "__code__", None)
+    return code is not None and not any(op.opname in _MAY_END for op in dis.get_instructions(code))
 
 
 def _order_of(sampler: Any) -> str | None:
