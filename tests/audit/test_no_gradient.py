@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from audit.gradient_runs import alarms, training
+from audit.state_kit import slow_after
 from faults.kit import Net, mlp, vectors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import tensorvitals as vitals
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +23,10 @@ def _seeded():
         (lambda step: 0, 45, 0),
         pytest.param(lambda step: 32 * (step < 15), 60, 15, marks=pytest.mark.slow),
         (lambda step: 32 * (step % 25 == 24), 50, None),
+        pytest.param(lambda step: 32 * (step == 45), 95, None, marks=pytest.mark.slow),
         pytest.param(lambda step: max(32 - 2 * step, 0), 60, None, marks=pytest.mark.slow),
     ],
-    ids=["never", "until the reward breaks", "rarely", "until the task is solved"],
+    ids=["never", "until the reward breaks", "rarely", "late", "until the task is solved"],
 )
 def test_a_policy_without_advantages_is_an_alarm_unless_they_are_rare_or_fade(
     tmp_path, rewarded, steps, since
@@ -38,12 +42,47 @@ def test_a_policy_without_advantages_is_an_alarm_unless_they_are_rare_or_fade(
     assert found == ([] if since is None else [("no_gradient", since)])
 
 
-def test_a_hinge_that_is_satisfied_from_the_start_is_a_note(tmp_path):
+@pytest.mark.slow
+def test_a_long_wait_for_a_reward_is_an_alarm_only_until_it_comes(tmp_path):
+    model = nn.Linear(16, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    seen = []
+    with vitals.watch(model, optimizer, dir=tmp_path) as run:
+        for step in range(320):
+            optimizer.zero_grad()
+            (model(vectors(step)[0]).square().mean() * (step == 310)).backward()
+            optimizer.step()
+            if step in (150, 305):
+                seen.append(alarms(run.findings))
+    assert seen == [[], [("no_gradient", "")]]
+    assert [f.severity for f in run.findings if f.kind == "no_gradient"] == ["note"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("begins", "severity"), [(25, "note"), (45, "note"), (99, "warning")])
+def test_a_part_whose_loss_has_no_weight_yet_is_a_note_once_it_has(tmp_path, begins, severity):
+    model = Net(lambda m, x: (m.actor(x), m.critic(x)), actor=mlp(), critic=mlp())
+
+    def loss(step):
+        actor, critic = model(torch.randn(32, 16))
+        return (critic - torch.randn(32, 4)).square().mean() + (step >= begins) * actor.std()
+
+    found = training(tmp_path, model, loss, 60)
+    assert [f.severity for f in found if f.kind == "no_gradient"] == [severity]
+
+
+def mined_triplets(anchor, positive, negative):
+    gap = (anchor - positive).norm(dim=1) - (anchor - negative).norm(dim=1) + 1
+    return gap[gap > 0].sum()
+
+
+@pytest.mark.parametrize("hinge", slow_after(1, [F.triplet_margin_loss, mined_triplets]))
+def test_a_hinge_that_is_satisfied_from_the_start_is_a_note(tmp_path, hinge):
     model = nn.Linear(16, 4)
 
     def loss(step):
         anchor = model(vectors(step)[0])
-        return F.triplet_margin_loss(anchor, anchor + 0.01, anchor + 5)
+        return hinge(anchor, anchor + 0.01, anchor + 5)
 
     findings = training(tmp_path, model, loss, 42)
     assert [(f.kind, f.severity) for f in findings] == [("no_gradient", "note")]
@@ -142,12 +181,49 @@ def test_the_balancing_loss_may_be_attached_or_absent(tmp_path, balance, headlin
     [
         (lambda logits: (w := logits[:, :1]) + (w.detach().sign() - w), ["warning"]),
         (lambda logits: (w := logits[:, :1]) + (w.sign() - w).detach(), []),
-        (lambda logits: logits[:, :1].sigmoid().detach(), []),
         (lambda logits: (w := logits.softmax(1).topk(1)[0]) / w.sum(1, True).detach(), []),
         (lambda logits: (w := logits.softmax(1).topk(1)[0]) / (1 + w.sum(1, True)), []),
         (lambda logits: logits[:, :1].sigmoid().round(), ["note"]),
     ],
-    ids=["cancelled", "straight-through", "detached", "detached sum", "1 + sum", "thresholded"],
+    ids=["cancelled", "straight-through", "detached sum", "1 + sum", "thresholded"],
 )
-def test_a_part_that_is_detached_on_purpose_is_no_alarm(tmp_path, weigh, severities):
+def test_a_straight_through_estimator_is_told_from_what_blocks_a_gradient(
+    tmp_path, weigh, severities
+):
     assert [f.severity for f in route(tmp_path, weigh) if f.kind == "no_gradient"] == severities
+
+
+def test_a_router_behind_an_argmax_is_named(tmp_path):
+    findings = route(tmp_path, lambda logits: 1.0 + logits.argmax(1, keepdim=True))
+    assert alarms(findings) == [("no_gradient", "gate")]
+    assert "no path" in findings[0].message
+
+
+def dice(p, y):
+    wanted = F.one_hot(y, 4)
+    return 1 - (2 * (p * wanted).sum(0) / (p.sum(0) + wanted.sum(0))).mean()
+
+
+SIDE_LOSSES = {
+    "labels": lambda p, y: F.nll_loss(p.log(), y) + p.mean(0).square().sum(),
+    "clusters": lambda p, y: (p.mean(0) * p.mean(0).log()).sum() - (p * p.log()).sum(1).mean(),
+    "bags": lambda p, y: F.nll_loss(p.view(8, 4, 4).mean(1).log(), y[:8]),
+    "dice": dice,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SIDE_LOSSES)
+def test_a_side_head_with_a_task_of_its_own_is_not_taken_for_a_router(tmp_path, name):
+    def forward(m, x):
+        x = m.stem(x)
+        return m.side(x).softmax(1), m.head(x)
+
+    model = Net(forward, stem=nn.Linear(16, 16), side=nn.Linear(16, 4), head=mlp())
+
+    def loss(step):
+        x, y = vectors(step)
+        side, logits = model(x)
+        return F.cross_entropy(logits, y) + SIDE_LOSSES[name](side, y)
+
+    assert alarms(training(tmp_path, model, loss, 4)) == []

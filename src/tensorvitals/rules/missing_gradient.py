@@ -1,5 +1,6 @@
 """Detects trainable parameters that get no gradient, or that no optimizer holds."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -48,10 +49,10 @@ _BLOCKS = {
 class NoGradient(LayerRule):
     """Reports a trainable module that runs, but whose gradient is missing or all zero.
 
-    The rule also fires if the optimizer steps while no weight has a gradient, if all gradients are
-    exactly zero for twice `steps`, and if the main loss reaches a module only through an op whose
-    result is constant, so that at most an auxiliary loss trains it. So do frequent batches whose
-    labels are all ignored.
+    The rule also fires if the optimizer steps while no weight has a gradient, if the main loss
+    cannot train a module that an auxiliary loss does, and on frequent batches whose labels are all
+    ignored. Gradients that are all exactly zero are a note after twice `steps`. They are an alarm
+    after ten times `steps` or at the end of the run, until a gradient returns.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -64,14 +65,33 @@ class NoGradient(LayerRule):
         self._streaks = StreakCounter(self.steps)
         self._whole = StreakCounter(self.steps)
         self._zeros = ZeroGradients(2 * self.steps)
+        self._zeros_since: int | None = None  # of the latest period that was reported
         self._has_hinge = False
+        # For each part whose gradient was zero, by its name: its weights' columns, and any alarm.
+        self._zero_parts: dict[str, NDArray[np.intp]] = {}
+        self._alarms: dict[str, Finding] = {}
+        self._recovered: set[str] = set()
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if period := self._zeros.update(block.with_unread_steps):
-            self._waiting.append(self._all_zero(period))
-        return super().check(block)
+        for finding in super().check(block):
+            if finding.is_alarm and finding.where in self._zero_parts:
+                self._alarms[finding.where] = finding
+                if finding.where in self._recovered:
+                    continue
+            yield finding
+        for where in sorted(self._recovered & self._alarms.keys()):
+            del self._zero_parts[where]
+            self._recovered.remove(where)
+            finding = self._alarms.pop(where)
+            message = f"{finding.message}\nIts gradient came back later."
+            yield dataclasses.replace(finding, severity="note", message=message)
+        for period in self._zeros.update(block.with_unread_steps):
+            finding = self._all_zero(period)
+            if period.since == self._zeros_since or self._is_new(finding):
+                self._zeros_since = period.since
+                yield finding
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         weight = block.stats("weight")
@@ -104,6 +124,9 @@ class NoGradient(LayerRule):
         seen &= ~(
             gradient.present & ~has_gradient_flow & layer_predicates.zero_init_steps(block)[:, None]
         )
+        for where, columns in self._zero_parts.items():
+            if (gradient.rms[:, columns] > 0).any(0).all():
+                self._recovered.add(where)
         flows_unread = _flows_in_unread_steps(block)
         if hits := self._streaks.update(block.steps, ~(has_gradient_flow | flows_unread), seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
@@ -148,7 +171,15 @@ class NoGradient(LayerRule):
         ]
         parts = model.parts(names + biases)
         where = next(iter(parts))
-        through, advice = _BLOCKS[data["cause"]]
+        if data["cause"] == "balanced":
+            reading = (
+                "the main loss had no path to it. Only its mean probabilities were trained, so it "
+                "learns to spread the load, and nothing of the task."
+            )
+            advice = "multiply each expert's output by its routing probability, without detach()."
+        else:
+            through, advice = _BLOCKS[data["cause"]]
+            reading = f"the main loss reached it only through {through}."
         headline = (
             "Only an auxiliary loss trains" if data["has_auxiliary"] else "No gradient reaches"
         )
@@ -159,13 +190,15 @@ class NoGradient(LayerRule):
             data["since"],
             where,
             f"{headline} {module_label(where)}, from step {data['since']}",
-            f"In each step inspected up to step {fact.step}, the main loss reached it only through "
-            f"{through}. {also_affected(parts, where)}",
+            f"In each step inspected up to step {fact.step}, {reading} "
+            f"{also_affected(parts, where)}",
             advice,
         )
 
-    def _all_zero(self, period: ZeroPeriod) -> Candidate:
-        if self._has_hinge:
+    def _all_zero(self, period: ZeroPeriod) -> Finding:
+        if period.has_ended:
+            reading = "Then gradients came back, as they do under sparse rewards."
+        elif self._has_hinge:
             reading = "The loss has a hinge, which every sample may already satisfy."
         elif period.has_faded:
             reading = "They faded gradually, so the task may be solved."
@@ -174,14 +207,15 @@ class NoGradient(LayerRule):
         else:
             reading = "They stopped abruptly."
         loss = "" if np.isnan(period.loss) else f", with a loss of {period.loss + 0.0:.3g}"
-        return self.candidate(
-            NEVER if self._has_hinge or period.has_faded else ALWAYS,
-            period.since,
-            "",
-            f"Every gradient is exactly zero, from step {period.since}",
-            f"For {2 * self.steps} steps in a row backward left only zeros{loss}. {reading}",
-            "look for a factor of zero in the loss: advantages from rewards that are all equal, a "
-            "mask that leaves no sample, or a loss weight of 0.",
+        is_fault = period.is_lasting and not (self._has_hinge or period.has_faded)
+        return self.finding(
+            severity="warning" if is_fault else "note",
+            step=period.since,
+            where="",
+            message=f"Every gradient is exactly zero, from step {period.since}\n"
+            f"For {period.length:,} steps in a row backward left only zeros{loss}. {reading}",
+            advice="look for a factor of zero in the loss: advantages from rewards that are all "
+            "equal, a mask that leaves no sample, or a loss weight of 0.",
         )
 
     def _none_at_all(self, block: Block, flows_unread: bool) -> Iterator[Candidate]:
@@ -224,6 +258,9 @@ class NoGradient(LayerRule):
         is_cut = is_first or (is_midway and not _is_unused_output(block, row, where))
         alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
         is_intended = not block.model.optimizers or self._is_copy(weight, hits, has_gradient_flow)
+        is_intended |= is_zero and self._has_hinge
+        if is_zero:
+            self._zero_parts[where] = hits.columns
         return self.candidate(
             alarm_when if is_cut and not is_intended else NEVER,
             hits.since.min(),

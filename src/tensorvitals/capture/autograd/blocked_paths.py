@@ -1,4 +1,4 @@
-"""Finds weights that the main loss reaches only through an op whose result is a constant."""
+"""Finds weights that the main loss reaches only through a constant, and routers that it skips."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -31,6 +31,7 @@ _SELECTING = frozenset({"Gather", "IndexPut", "MaskedFill", "Max", "Scatter", "T
 _SUMMING = frozenset({"LinalgVectorNorm", "Logsumexp", "Norm", "Sum"})
 _CONVERTING = frozenset({"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View"})
 _ADDING_EPS = _CONVERTING | {"Add", "Clamp", "ClampMin"}
+_BALANCING = frozenset({"Dot", "MseLoss", "Mul", "Pow", "Std", "Sub", "Var"})
 
 
 @dataclass
@@ -41,11 +42,12 @@ class Paths:
     weights: dict[int, tuple[str, int]]  # the name and size at each leaf that is a weight matrix
     terms: list[int]
     blocks: dict[int, tuple[str, Number]]  # the cause at each suspect node, and whether it holds
+    balancing: set[int]  # the nodes by which a balancing loss or a z-loss reads a router
 
     def blocked(self) -> dict[str, Any] | None:
         """Return the data of a `blocked_path` fact, if any. Call this through `after_sync`."""
         closed = {node: cause for node, (cause, holds) in self.blocks.items() if float(holds)}
-        if not closed:
+        if not (closed or self.balancing):
             return None
         # The main loss is the term that depends on most of the model.
         sizes = {term: self._size(self._reach([term], ())) for term in self.terms}
@@ -53,8 +55,10 @@ class Paths:
         main = [term for term in sizes if sizes[term] == largest]
         live = self._reach(main, closed)
         starved = self._reach(main, ()).intersection(self.weights) - live
-        if not starved or live.isdisjoint(self.weights):
+        if live.isdisjoint(self.weights):
             return None
+        if not starved:
+            return self._only_balanced(main)
         first = min(starved)  # nearest to the loss
         cause = next(closed[n] for n in closed if n in live and first in self._reach([n], ()))
         others = self._reach([term for term in self.terms if term not in main], closed)
@@ -63,6 +67,14 @@ class Paths:
             "weights": [self.weights[leaf][0] for leaf in sorted(starved)],
             "has_auxiliary": first in others,
         }
+
+    def _only_balanced(self, main: list[int]) -> dict[str, Any] | None:
+        """Find a router behind an argmax. A value head or a probe has a loss for each sample."""
+        trained = self._reach(main, ()) | self._reach(self.terms, self.balancing)
+        if not (starved := self._reach(self.terms, ()).intersection(self.weights) - trained):
+            return None
+        names = [self.weights[leaf][0] for leaf in sorted(starved)]
+        return {"cause": "balanced", "weights": names, "has_auxiliary": True}
 
     def _size(self, nodes: set[int]) -> int:
         return sum(size for leaf, (_, size) in self.weights.items() if leaf in nodes)
@@ -88,7 +100,7 @@ def trace(roots: list[Node], names: Mapping[int, str], backend: Backend) -> Path
     if len(nodes) == _MAX_NODES or not terms:
         return None
     number = {node: at for at, node in enumerate(nodes)}
-    paths = Paths([], {}, [], {})
+    paths = Paths([], {}, [], {}, set())
     for at, node in enumerate(nodes):
         children = operands(node)
         if not is_builtin(node):
@@ -103,8 +115,27 @@ def trace(roots: list[Node], names: Mapping[int, str], backend: Backend) -> Path
                 paths.weights[at] = names[id(weight)], weight.numel()
         elif block := _block(node):
             paths.blocks[at] = block[0], backend.number(block[1])
+        if builtin_op(node) in _BALANCING:
+            pooled = (source_of(child) for child in children)
+            paths.balancing.update(number[one] for one in pooled if _reads_router(one, node))
     paths.terms = [number[term] for term in terms]
     return paths if len(terms) <= _MAX_TERMS else None
+
+
+def _reads_router(node: Node, user: Node) -> bool:
+    """Detect probabilities that are averaged over the samples, or a squared logsumexp."""
+    if builtin_op(node) == "Logsumexp":
+        return builtin_op(user) == "Pow"
+    if builtin_op(node) not in ("Mean", "Sum"):
+        return False
+    source = source_of(first_operand(node), RESHAPING | {"Cat", "Div"})
+    if builtin_op(source) not in ("Sigmoid", "Softmax"):
+        return False
+    before = result_shape(source) or ()
+    after = result_shape(node) or ()
+    # One value is left for each expert, in the batch or in each of its sequences.
+    is_pooled = before[-1:] == after[-1:] != (1,) and math.prod(after) < math.prod(before)
+    return is_pooled and (math.prod(after[:-1]) == 1 or builtin_op(user) == "Mul")
 
 
 def _block(node: Node) -> tuple[str, Tensor | float] | None:

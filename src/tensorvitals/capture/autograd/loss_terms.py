@@ -41,6 +41,11 @@ def has_hinge(roots: list[Node]) -> bool:
 def _is_hinge(node: Node) -> bool:
     if type(node).__name__ == "ClampBackward1":  # whose limits are numbers
         return saved_setting(node, "max") is None
+    if builtin_op(node) in ("Index", "MaskedSelect", "Where") and len(operands(node)) == 1:
+        # The violations of `margin - d` or of `d - other + margin` are picked by hand.
+        gap = operands(node)[0]
+        terms = list(map(builtin_op, operands(gap)))
+        return builtin_op(gap) == "Rsub" or (builtin_op(gap), terms) == ("Add", ["Sub"])
     return builtin_op(node) in _HINGES or (
         builtin_op(node) == "Maximum" and len(operands(node)) == 1
     )
