@@ -372,6 +372,28 @@ def pipeline(folder, fault):
     return {"weights": [train(False), train(True)], "squares": squares[-1]}
 
 
+def tokens(folder, divisor):
+    """Each rank has its own number of labels, unless they are "even"."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Embedding(12, 8), nn.Linear(8, 12))
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    with vitals.watch(model, optimizer, dir=folder, audit=False):
+        for step in range(6):
+            ids = torch.randint(12, (2, 33))
+            length = 30 if divisor == "even" or (dist.get_rank() + step) % 2 else 4
+            labels = ids[:, 1:].masked_fill(torch.arange(32) >= length, -100)
+            count = torch.tensor(2.0 * length)
+            if divisor == "global":
+                dist.all_reduce(count)
+            total = nn.functional.cross_entropy(model(ids[:, :-1]).mT, labels, reduction="sum")
+            optimizer.zero_grad()
+            (total / count).backward()
+            optimizer.step()
+        dist.barrier()
+
+
 def reduced_by_hand(folder):
     training = Training("plain")
 

@@ -108,3 +108,12 @@ def test_ranks_with_uneven_inputs_are_neither_compared_nor_waited_for(job):
     assert outcome.alarms == vitals.check(outcome.recording.path) == []
     assert any("Join" in gap["reason"] for gap in outcome.recording.coverage)
     assert not any(rank["warned"] for rank in outcome.ranks)
+
+
+@pytest.mark.parametrize(
+    ("divisor", "is_faulty"), [("own", True), ("global", False), ("even", False)]
+)
+def test_ranks_must_be_weighted_by_their_tokens(jobs, divisor, is_faulty):
+    alarms = jobs(2)[f"tokens-{divisor}"].alarms
+    assert [finding.kind for finding in alarms] == ["gradient_misscaled"] * is_faulty
+    assert all("7.5 times" in finding.message for finding in alarms)

@@ -214,7 +214,7 @@ class GradientScaleListener(StepListener):
             "rescaled": rescaled[:8],
             "labels": None if is_cleared or rescaled else _labels(step.supervision, backwards),
         }
-        if len(backwards) > 1 or scale != 1 or data["growth"] > 1:
+        if len(backwards) > 1 or scale != 1 or data["growth"] > 1 or data["labels"]:
             self._facts += 1
             self._recorder.sink.add_fact(Fact("gradient_scale", step.number, data))
         self._steps_judged += 1
@@ -237,7 +237,7 @@ def _check(step: int, data: dict[str, Any], is_followed: bool) -> Fact:
         done.append(f"looked for clearing or clipping between {data['backwards']} backwards")
     if is_followed and data["scale"] != 1:
         done.append("compared the applied gradients with the loss scale")
-    if data["labels"]:
+    if data["labels"] and data["backwards"] > 1:
         done.append("compared each micro-batch's weight with its number of labels")
     if done:
         return checked(_KIND, step, "gradients", "; ".join(done))
@@ -267,7 +267,8 @@ def _fingerprints(readings: list[Reading]) -> list[int]:
 
 def _labels(supervision: list[Supervision], backwards: list[_Backward]) -> dict[str, Any] | None:
     """Return each micro-batch's count of labels and total weight, if its labels weigh the same."""
-    if len(backwards) < 2 or len({backward.form for backward in backwards}) > 1:
+    is_alone = len(backwards) < 2 and not distributed.is_initialized()
+    if is_alone or len({backward.form for backward in backwards}) > 1:
         return None
     first_head = [one for one in supervision if one.head == supervision[0].head]
     if not len(first_head) == len({one.call for one in first_head}) == len(backwards):

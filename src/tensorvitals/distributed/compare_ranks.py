@@ -4,11 +4,13 @@ import copy
 import functools
 from bisect import bisect_left
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
@@ -44,11 +46,12 @@ class RankComparison:
             return []
         if any(placement.has_own_steps for placement in placements.at(step_windows[-1][-1])):
             return []  # the same step number no longer means the same moment on every rank
+        events = reader.events("fact")
 
         @ignore_float_errors
         def run_rules(rules: list[CrossRankRule], index: int) -> list[Finding]:
             is_end = is_over and index == len(step_windows) - 1
-            window = _read(reader, placements, step_windows[index], is_end)
+            window = _read(reader, placements, events, step_windows[index], is_end)
             return [f for rule in rules if window.steps for f in rule.compare(window)]
 
         def has_findings(rules: list[CrossRankRule], index: int) -> bool:
@@ -97,7 +100,13 @@ def _sample_indices(count: int, most: int) -> list[int]:
     return sorted({0, 1, count - 2, count - 1, *between})
 
 
-def _read(reader: RunSource, placements: Placements, steps: range, is_end: bool) -> CrossRankBlock:
+def _read(
+    reader: RunSource,
+    placements: Placements,
+    events: list[dict[str, Any]],
+    steps: range,
+    is_end: bool,
+) -> CrossRankBlock:
     placed = placements.at(steps[-1])
     ranks = np.array([placement.rank for placement in placed])
     span = StepSet.between(steps[0], steps[-1])
@@ -126,7 +135,12 @@ def _read(reader: RunSource, placements: Placements, steps: range, is_end: bool)
 
     signals = {signal: rank_grid(signal) for signal in _SIGNALS}
     timings = timings_by_rank(reader, ranks.tolist(), span)
-    return CrossRankBlock(found.tolist(), placed, signals, is_end, timings)
+    facts: dict[int, list[Fact]] = {}
+    for event in events:
+        if event["step"] in steps:
+            fact = Fact(event["kind"], event["step"], event["data"])
+            facts.setdefault(event["rank"], []).append(fact)
+    return CrossRankBlock(found.tolist(), placed, signals, is_end, timings, facts)
 
 
 def _is_wanted(rows: pa.RecordBatch) -> Column:

@@ -11,7 +11,7 @@ from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import first_few
 from tensorvitals.rules.engine.block import Block
-from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule
 
 Data = dict[str, Any]
 
@@ -31,17 +31,17 @@ class _Fault(NamedTuple):
     advice: str
 
 
-class GradientMisscaled(Rule):
+class GradientMisscaled(CrossRankRule):
     """Reports an optimizer that is not given the gradient of the mean objective.
 
-    The rule covers micro-batches that are weighted wrongly, discarded or clipped too early, and a
-    GradScaler's scale that is handled wrongly. A constant factor is a warning only under SGD, since
-    adaptive optimizers cancel it. The first 5 recorded steps are inspected, and later those that
-    take histograms.
+    The rule covers micro-batches that are weighted wrongly, discarded or clipped too early, ranks
+    that get equal weight for unequal numbers of tokens, and a GradScaler's scale that is handled
+    wrongly. A constant factor is a warning only under SGD, since adaptive optimizers cancel it. The
+    first 5 recorded steps are inspected, and later those that take histograms.
 
     Args:
         steps: The number of inspected steps that must show the fault.
-        share: The fraction of the loss's weight that must be on the wrong micro-batches.
+        share: The fraction of the loss's weight that must be on the wrong micro-batches or ranks.
     """
 
     kind = "gradient_misscaled"
@@ -51,6 +51,7 @@ class GradientMisscaled(Rule):
     def prepare(self) -> None:
         self._facts: deque[Fact] = deque(maxlen=_REMEMBERED_STEPS)
         self._reported: set[str] = set()  # severities
+        self._by_rank: deque[tuple[int, list[Data]]] = deque(maxlen=_REMEMBERED_STEPS)  # and step
 
     def check(self, block: Block) -> Iterator[Finding]:
         facts = [fact for fact in block.facts if fact.kind == "gradient_scale"]
@@ -68,6 +69,27 @@ class GradientMisscaled(Rule):
             message = f"{fault.headline}, from step {since}\n{fault.evidence}"
             yield self.finding(
                 severity=severity, step=since, where="", message=message, advice=fault.advice
+            )
+
+    def compare(self, window: CrossRankBlock) -> Iterator[Finding]:
+        self._by_rank += _labels_by_rank(window)
+        seen = [ranks for _, ranks in self._by_rank]
+        if self._reported or any(self._mean_of_means([ranks[0] for ranks in seen])):
+            return  # the rank has reported its own micro-batches, with the same remedy
+        totals = [
+            ranks[0] | {name: [sum(one[name]) for one in ranks] for name in ("counts", "weights")}
+            for ranks in seen
+        ]
+        for fault in self._mean_of_means(totals, of_ranks=True):
+            self._reported.add("warning")
+            since = self._by_rank[0][0]
+            yield self.finding(
+                step=since,
+                where="",
+                message=f"{fault.headline}, from step {since}\n{fault.evidence}",
+                advice='sum each loss with reduction="sum", all-reduce the number of labels, and '
+                "divide by its mean over the ranks. In transformers' Trainer, set "
+                "average_tokens_across_devices=True.",
             )
 
     def _faults(self, seen: list[Data]) -> Iterator[_Fault]:
@@ -148,18 +170,21 @@ class GradientMisscaled(Rule):
                 "clip once, after the last backward and before optimizer.step().",
             )
 
-    def _mean_of_means(self, seen: list[Data]) -> Iterator[_Fault]:
+    def _mean_of_means(self, seen: list[Data], of_ranks: bool = False) -> Iterator[_Fault]:
         if len(seen) < self.steps or any(one["is_by_row"] for one in seen):
             return
         # Batches of fixed, different sizes are different sources of data, mixed on purpose.
-        if not seen[0]["are_tokens"] and len({tuple(one["counts"]) for one in seen}) < self.steps:
+        is_fixed = len({tuple(one["counts"]) for one in seen}) < self.steps
+        if is_fixed and not seen[0]["are_tokens"]:
             return
+        is_sum_of_tasks = is_fixed and not of_ranks and sum(seen[0]["weights"]) > 1.02
         errors = list(map(_misplaced_share, seen))
         if np.mean(errors) >= self.share and sum(e >= self.share / 2 for e in errors) >= self.steps:
+            what = "Ranks" if of_ranks else "Micro-batches"
             counts = [count for count in seen[int(np.argmax(errors))]["counts"] if count]
             yield _Fault(
-                True,
-                "Micro-batches with very different numbers of labels get equal weight",
+                not is_sum_of_tasks,
+                f"{what} with very different numbers of labels get equal weight",
                 f"One step's had {first_few(list(map(str, counts)), 8)} labels, so one label "
                 f"weighed {max(counts) / min(counts):.3g} times as much as another. On average "
                 f"{np.mean(errors):.0%} of the weight is misplaced (limit {self.share:.0%}).",
@@ -181,6 +206,24 @@ class GradientMisscaled(Rule):
             yield fault._replace(is_alarm=fault.is_alarm and count > 2)
 
 
+def _labels_by_rank(window: CrossRankBlock) -> Iterator[tuple[int, list[Data]]]:
+    """Yield each step in which all ranks of a data-parallel group have counted their tokens."""
+    groups: dict[int, list[int]] = {}
+    for one in window.placements:
+        if one.data_peers is not None and one.batch == one.rank and not one.is_local_sgd:
+            groups.setdefault(one.data_peers, []).append(one.rank)
+    by_step: dict[tuple[int, int], dict[int, Data]] = {}
+    for group, ranks in groups.items():
+        for rank in ranks:
+            for fact in window.facts.get(rank, ()):
+                labels = fact.data["labels"] if fact.kind == "gradient_scale" else None
+                if labels and labels["are_tokens"]:
+                    by_step.setdefault((fact.step, group), {})[rank] = labels
+    for (step, group), counted in sorted(by_step.items()):
+        if len(counted) == len(groups[group]) > 1:
+            yield step, list(counted.values())
+
+
 def _misplaced_share(labels: Data) -> float:
     """Return how much of the weight is on the wrong micro-batches, if they all weigh the same."""
     counts = np.array(labels["counts"])
@@ -194,7 +237,7 @@ def _is_divided_twice(data: Data) -> bool:
     count = data["backwards"]
     by_hand = count if data["factor"] and _is_near(data["factor"] * count, 1) else 1
     total = sum(data["labels"]["weights"]) / by_hand
-    return bool(data["labels"]["is_only_loss"]) and _is_near(total * count, 1)
+    return count > 1 and bool(data["labels"]["is_only_loss"]) and _is_near(total * count, 1)
 
 
 def _constant_factor(data: Data, headline: str, evidence: str, advice: str) -> _Fault:

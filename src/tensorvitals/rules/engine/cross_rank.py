@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Placement, SeriesKey
+from tensorvitals.core.records import Fact, Placement, SeriesKey
 from tensorvitals.rules.engine.block import Floats, Mask
 from tensorvitals.rules.engine.rule import Rule
 
@@ -48,6 +48,7 @@ class CrossRankBlock:
     signals: Mapping[str, RankGrid]  # "input", those of parameters, and the model's "output_grad"
     is_end: bool  # whether this is the last window of a run that has ended
     timings: Mapping[int, NDArray[np.void]] = field(default_factory=dict)  # `TIMING`, by rank
+    facts: Mapping[int, list[Fact]] = field(default_factory=dict)  # by rank
 
 
 class CrossRankRule(Rule):
