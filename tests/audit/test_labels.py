@@ -5,11 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from audit.state_kit import slow_after
+from faults.kit import Net
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals.analysis.checklist import checklist
 from tensorvitals.capture.supervision.example import example_of
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
+from tensorvitals.store import RunReader
 
 PAD, BOS, EOS, NEWLINE, FIRST, WORDS = 0, 1, 2, 3, 4, 24
 ROWS, LENGTH, WIDTH = 8, 12, 16
@@ -75,10 +79,10 @@ def loss_at(offset, logits, labels):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(model, loss_of, tmp_path, steps=5, rate=1e-3, **options):
+def train(model, loss_of, tmp_path, steps=5, rate=1e-3, audit=False, **options):
     torch.manual_seed(0)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
-    with vitals.watch(model, optimizer, dir=tmp_path, audit=False, **options) as run:
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=audit, **options) as run:
         for _ in range(steps):
             optimizer.zero_grad()
             loss_of().backward()
@@ -99,7 +103,8 @@ def found(run, kinds=KINDS):
         ("softmax", 0, "warning"),
         ("rnn", 0, "warning"),
         ("conv", 0, "warning"),
-        ("causal", -1, "note"),
+        ("causal", -1, "warning"),
+        ("bidirectional", -1, "note"),
         ("bidirectional", 0, "note"),
         ("shifts ids", 0, None),
         ("shifts ids", 1, "warning"),
@@ -113,6 +118,39 @@ def test_labels_must_be_shifted_once(mixer, offset, severity, tmp_path):
     run = train(model, lambda: loss_at(offset, model(ids := words()), ids), tmp_path, 3)
 
     assert found(run, ["label_shift"]) == ([("label_shift", severity)] if severity else [])
+
+
+@pytest.mark.parametrize("mixer", slow_after(1, ["causal", "softmax", "rnn"]))
+@pytest.mark.parametrize("is_sequence_first", [False, True])
+def test_labels_must_be_shifted_along_the_sequence(mixer, is_sequence_first, tmp_path):
+    model = Model(mixer)
+    if is_sequence_first:
+        model = Net(lambda m, ids: m.inner(ids.T).transpose(0, 1), inner=model)
+
+    def loss_of():
+        ids = words().T if is_sequence_first else words()
+        return F.cross_entropy(model(ids)[:-1].flatten(0, 1), ids[1:].flatten())
+
+    run = train(model, loss_of, tmp_path, 3)
+    checks = {check.kind: check.status for check in checklist(RunReader(run.path), run.findings)}
+
+    assert checks["label_shift"] == ("passed" if is_sequence_first else "failed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mixer", "severity"),
+    [
+        ("causal", "warning"),
+        ("bidirectional", "note"),
+        ("shifts embeddings", "note"),
+    ],
+)
+def test_an_experiment_shows_whether_a_compiled_model_can_copy(mixer, severity, tmp_path):
+    model = torch.compile(Model(mixer), backend="aot_eager")
+    run = train(model, lambda: loss_at(0, model(ids := words()), ids), tmp_path, audit=True)
+
+    assert found(run, ["label_shift"]) == [("label_shift", severity)]
 
 
 def test_a_head_for_later_tokens_beside_one_for_the_next_is_not_reported(tmp_path):

@@ -15,6 +15,7 @@ _SHIFT_ONCE = (
     "shift the labels exactly once. Causal models of transformers shift them in their loss, so "
     "pass labels=input_ids; a plain cross_entropy needs logits[:, :-1] and labels[:, 1:]."
 )
+_WRONG_WAY = "The labels are shifted the wrong way"
 _IDENTICAL = 0.02  # distances, as fractions of a row's usual distance from the mean row
 _CLOSE = 0.3
 _MIN_LATE_COUNT = 12
@@ -37,9 +38,10 @@ class _Reported:
 class LabelShift(Rule):
     """Reports a language model that is not trained on the next token.
 
-    Labels that are shifted twice are an alarm. So are labels that are not shifted, if the model is
-    causal and each token has a direct path to its own logits. Masked language models, autoencoders
-    and heads for later tokens beside one for the next are not reported.
+    Labels that are shifted twice, or along the batch, are an alarm. So are labels that are not
+    shifted or shifted the wrong way, if the model is causal and each token has a direct path to its
+    own logits. Masked language models, autoencoders and heads for later tokens beside one for the
+    next are not reported.
 
     Args:
         labels: The number of labels that must show the offset.
@@ -50,6 +52,8 @@ class LabelShift(Rule):
 
     def prepare(self) -> None:
         self._reported = _Reported()
+        self._from_graph: Evidence = {"is_hidden": True}
+        self._copies = False  # as an experiment has shown
 
     @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
@@ -57,18 +61,30 @@ class LabelShift(Rule):
 
     def _judge(self, fact: Fact) -> Iterator[Finding]:
         seen = fact.data
+        if seen.get("copies"):
+            self._copies = True
+            seen = {**seen, **self._from_graph}
+        else:
+            self._from_graph = seen
+        if self._copies and seen.get("is_hidden"):
+            seen = {**seen, "is_causal": True, "can_copy": True}
         if seen["count"] - seen["next_by_chance"] < self.labels or not (found := _shift(seen)):
             return
         severity, headline, meaning = found
         offset = seen["offset"]
         token = f"t {'+' if offset > 0 else '-'} {abs(offset)}" if offset else "t itself"
+        evidence = (
+            f"token {token}: of {seen['count']:,} labels, {seen['next_by_chance']:,} equal the "
+            "next token"
+        )
+        if "shape" in seen:
+            evidence = f"token t of the next row, in {seen['count']:,} labels"
         if (step := self._reported.step_if_new(fact, severity)) is not None:
             yield self.finding(
                 severity=severity,
                 step=step,
                 where="",
-                message=f"{headline}\nThe logits at position t are trained on token {token}: of "
-                f"{seen['count']:,} labels, {seen['next_by_chance']:,} equal the next token. "
+                message=f"{headline}\nThe logits at position t are trained on {evidence}. "
                 f"{meaning}",
                 advice=_SHIFT_ONCE if severity == "warning" else f"if not intended, {_SHIFT_ONCE}",
             )
@@ -76,6 +92,11 @@ class LabelShift(Rule):
 
 def _shift(seen: Evidence) -> tuple[str, str, str] | None:
     """Return the severity, the headline and what it means."""
+    if shape := seen.get("shape"):
+        meaning = (
+            f"The ids have shape {tuple(shape)}, and the model's sequences are {shape[1]} long."
+        )
+        return "warning", "The labels are shifted along the batch", meaning
     may_be_extra = any(map(seen.get, ("is_extra_head", "trains_only_heads", "has_other_loss")))
     if seen["offset"] == 2 and not may_be_extra:
         return "warning", "The labels are shifted twice", "Generated text will skip tokens."
@@ -83,7 +104,10 @@ def _shift(seen: Evidence) -> tuple[str, str, str] | None:
         meaning = "That is right only for an extra head, as in multi-token prediction."
         return "note", "The labels skip the next token", meaning
     if seen["offset"] < 0:
-        return "note", "The labels are shifted the wrong way", "The model has already read them."
+        # A backward language model has the same labels, but has not read them.
+        if seen.get("is_causal") and seen["can_copy"]:
+            return "warning", _WRONG_WAY, "The model is causal, so it has already read them."
+        return "note", _WRONG_WAY, "That is right only for a backward model."
     if seen["is_causal"] and seen["can_copy"]:
         meaning = "The model is causal and reads that token, so it learns only to copy its input."
         return "warning", "The labels are not shifted", meaning

@@ -115,6 +115,7 @@ def run_experiments(
             batch = label_pairing.paired(batch, shift)
             trial.samples = label_pairing.paired(trial.samples, shift)
             facts = label_pairing.offset_facts(batch.supervision, step)
+        facts += label_pairing.copy_facts(trial, batch, step)
         before = previous.samples(model, batch_dim) if previous else None
         setup = _Setup(
             trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)

@@ -1,6 +1,7 @@
-"""Finds out whether a compiled or fused loss shifts its labels, which its graph does not show."""
+"""Finds out whether a loss shifts its labels and a model can copy them, where no graph shows it."""
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,11 @@ from tensorvitals.capture.supervision.targets import IGNORED, Supervision
 from tensorvitals.core.checks import checked
 from tensorvitals.core.label_facts import LABEL_OFFSET
 from tensorvitals.core.records import Fact
-from tensorvitals.debugging.audit.samples import Samples
+from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import Trial, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
+
+_CAUSAL = 100  # times more than earlier logits move, which is by rounding at most
 
 
 def find_shift(trial: Trial) -> int | None:
@@ -64,13 +67,54 @@ def offset_facts(supervision: Supervision | None, step: int) -> list[Fact]:
         return []
     if supervision.offset == 1:
         return [checked("label_shift", step, "offset", "the targets are the next tokens")]
+    return [Fact(LABEL_OFFSET, step, _counts(supervision))]
+
+
+def copy_facts(trial: Trial, batch: Samples, step: int) -> list[Fact]:
+    """Return the evidence for `label_shift`, if a causal model reads the label that it predicts.
+
+    One token of each row is changed. That must move its own and later logits, and no earlier one.
+    """
+    samples = trial.samples
+    supervision = samples.supervision
+    tokens = samples.roles.tokens
+    if supervision is None or supervision.offset != 0 or not supervision.is_paired:
+        return []
+    if tokens is None or not samples.has_token_targets or supervision.start:
+        return []
+    ids = samples.by_row(tokens)
+    is_given = (supervision.targets != IGNORED).to(ids.device)
+    baseline = trial.baseline(Variant())
+    is_read = any(torch.equal(one.flatten(), tokens.tensor.flatten()) for one in baseline.embedded)
+    if not is_read or is_given.shape != ids.shape or not baseline.layers:
+        return []
+    middle = (is_given.cumsum(1) > is_given.sum(1, keepdim=True) // 2).int().argmax(1, keepdim=True)
+    after_middle = torch.arange(ids.size(1), device=ids.device) - middle
+    is_changed = is_given & (after_middle == 0)
+    changed = ids.clone()
+    changed[is_changed] = other_values(ids[is_changed], ids[is_given])
+    try:
+        logits = trial.run(Variant(samples.replacing(tokens, changed))).layers[0]
+    except ModelError:
+        return []
+    if logits.ndim != 3 or logits.shape[:2] != tokens.tensor.shape:
+        return []
+    moved = (logits - baseline.layers[0]).abs().amax(2).movedim(samples.row_dim, 0).to(ids.device)
+    earlier, later = ((moved * part).max() for part in (after_middle < 0, after_middle > 0))
+    if not (later > _CAUSAL * earlier and (moved[is_changed] > _CAUSAL * earlier).all()):
+        return []
+    assert batch.supervision is not None
+    return [Fact(LABEL_OFFSET, step, _counts(batch.supervision) | {"copies": True})]
+
+
+def _counts(supervision: Supervision) -> dict[str, Any]:
+    assert supervision.tokens is not None
     targets = supervision.targets
-    data = {
+    return {
         "offset": supervision.offset,
         "count": int((targets != IGNORED).sum()),
         "next_by_chance": int((targets[:, :-1] == supervision.tokens[:, 1:]).sum()),
     }
-    return [Fact(LABEL_OFFSET, step, data)]
 
 
 def _loss_of(outputs: list[Tensor]) -> Tensor:

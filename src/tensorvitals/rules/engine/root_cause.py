@@ -14,7 +14,7 @@ _STUCK = {"dead_units", "saturated"}
 # explains a plateau.
 _EFFECTS = {
     "input_scale": _TOO_SMALL | _TOO_LARGE | _STUCK | {"repeated_batch"},
-    "label_shift": {"unlearnable_token"},
+    "label_shift": {"unlearnable_token", "sample_leak", "future_leak"},
     "loss_misuse": _TOO_SMALL - {"not_updating"} | {"activation_growth", "saturated"},
     "stale_gradient": _TOO_LARGE | _STUCK,
     "gradient_misscaled": _TOO_LARGE - {"loss_spike"} | _STUCK | {"underflow", "not_updating"},

@@ -44,10 +44,12 @@ class ModuleCalls:
     Attributes:
         recurrences: Leads from the node of each one-directional RNN's output to its input.
         frozen_embeddings: The ids and the output of each call of a frozen embedding.
+        mixed: The rows and the positions that each RNN was given.
     """
 
     recurrences: dict[Node, Tensor] = field(default_factory=dict)
     frozen_embeddings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    mixed: set[tuple[int, int]] = field(default_factory=set)
 
 
 class CopyPath:
@@ -58,6 +60,7 @@ class CopyPath:
         trains_only_heads: Whether no embedding, and nothing that mixes positions, is in the graph.
         has_other_loss: Whether the loss also has a term whose targets cannot be read.
         is_hidden: Whether compiled code or a custom function hides part of the path.
+        mixed: The rows and the positions of each attention or RNN. Rows may include heads.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class CopyPath:
     ) -> None:
         self._is_declared_causal = is_declared_causal
         self._backend = backend
+        self.mixed = set(calls.mixed)
         self._is_causal = False
         self._patterns: list[Callable[[], Array]] = []
         self._factors: list[Callable[[], Array]] = []  # constants, with one value for a position
@@ -173,10 +177,14 @@ class CopyPath:
     def _read_attention(self, node: Node) -> None:
         name = op(node)
         if name.startswith("ScaledDotProduct"):
+            if shape := result_shape(node):
+                self.mixed.add((shape[0], shape[-2]))
             self._is_causal |= bool(saved_setting(node, "is_causal"))
             for mask in (saved_tensor(node, "attn_mask"), saved_tensor(node, "attn_bias")):
                 self._read_pattern(mask, lambda corner: corner > _MASKED)
         elif name in ("Softmax", "SafeSoftmax"):
+            if len(shape := result_shape(node) or ()) > 2 and shape[-1] == shape[-2]:
+                self.mixed.add((shape[0], shape[-1]))
             self._read_pattern(saved_tensor(node, "result"), lambda corner: corner > 0)
 
     def _read_pattern(self, scores: Tensor | None, attends: Callable[[Tensor], Tensor]) -> None:

@@ -71,6 +71,9 @@ class LabelChecks(StepListener):
             return
         result = tensor_leaves(output)[0]
         if isinstance(layer.module, nn.RNNBase):
+            if result.ndim == 3:
+                time = int(layer.module.batch_first)
+                self._calls.mixed.add((result.shape[1 - time], result.shape[time]))
             if result.grad_fn is not None:
                 self._calls.recurrences[result.grad_fn] = given[0]
         elif result.grad_fn is None and result.ndim == 3 and given[0].ndim == 2:
@@ -112,7 +115,9 @@ class LabelChecks(StepListener):
             if one.offset == 1 or (one.offset == 0 and not one.is_paired):
                 self._ends.add(one)
             self._has_unpaired_labels |= not one.is_paired
-        if (latest := self._shifts.latest) is not None:
+        if evidence := self._shifts.across_rows():
+            self._emit(LABEL_OFFSET, step, evidence)
+        elif (latest := self._shifts.latest) is not None:
             is_extra_head = not latest.is_head_frozen and latest.classes is not None
             is_extra_head &= self._heads.has_frozen_head(latest.classes or 0, latest.head)
             self._emit(LABEL_OFFSET, step, self._shifts.evidence(is_extra_head))
@@ -133,7 +138,7 @@ class LabelChecks(StepListener):
             self._recorder.sink.add_fact(Fact(kind, step, evidence))
 
     def _record_checks(self, step: int) -> None:
-        if self._shifts.next_tokens:
+        if self._shifts.has_passed:
             self._record(checked("label_shift", step, "offset", "the targets are the next tokens"))
         else:
             reason = self._shifts.why_undecided()

@@ -20,14 +20,28 @@ class ShiftCounts:
         self._next_by_chance = 0
         self._unrelated = 0  # targets that fit no offset, as in a masked language model
         self._path: dict[str, bool] = {}
+        # Next tokens along the first axis may be those of the next sample.
+        self._is_sequence_first = False
+        self._axes: dict[str, Any] = {}  # their sizes, and which of them the model mixes
 
     @property
     def needs_path(self) -> bool:
-        """Whether the targets are at a wrong offset, and the graph has not yet been read."""
-        return not (self.next_tokens or self._path) and set(self._offsets) in ({0}, {2})
+        """Whether the targets may be wrong, and the graph has not yet been read."""
+        if self._is_sequence_first:
+            return not self._axes
+        return not (self.next_tokens or self._path) and set(self._offsets) in ({-1}, {0}, {2})
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether some targets are the next tokens of their own sequence."""
+        if self._is_sequence_first:
+            return bool(self._axes.get("mixes_first") and not self._axes["mixes_second"])
+        return self.next_tokens > 0
 
     def why_undecided(self) -> str:
         """Return why there is no verdict, if no target was the next token."""
+        if self._is_sequence_first:
+            return "the labels are shifted along the first axis, which may be the batch's"
         if self._offsets.total() <= self._unrelated:
             return NOT_A_LANGUAGE_MODEL
         if len(self._offsets) > 1:
@@ -48,7 +62,17 @@ class ShiftCounts:
             self._unrelated += int(is_given.sum())
             return
         if supervision.offset == 1:
+            self._is_sequence_first |= supervision.is_sequence_first and not self.next_tokens
             self.next_tokens += int(is_given.sum())
+            if path is not None and supervision.is_sequence_first and self.needs_path:
+                second, first = supervision.tokens.shape
+                self._axes = {
+                    "shape": [first, second],
+                    "mixes_first": any(length in (first, first - 1) for _, length in path.mixed),
+                    "mixes_second": any(
+                        length == second and rows % first == 0 for rows, length in path.mixed
+                    ),
+                }
             return
         self.latest = supervision
         self._offsets[supervision.offset] += int(is_given.sum())
@@ -64,6 +88,13 @@ class ShiftCounts:
                 "trains_only_heads": path.trains_only_heads,
                 "has_other_loss": path.has_other_loss,
             }
+
+    def across_rows(self) -> dict[str, Any] | None:
+        """Return the evidence that the labels are shifted along an axis that is not the time."""
+        if self._axes.get("mixes_second") and not self._axes["mixes_first"]:
+            counts = {"count": self.next_tokens, "next_by_chance": 0}
+            return {"offset": 1, **counts, "shape": self._axes["shape"]}
+        return None
 
     def evidence(self, is_extra_head: bool) -> dict[str, Any] | None:
         """`is_extra_head` says that the model has a frozen head beside the one that is trained."""
