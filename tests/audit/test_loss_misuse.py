@@ -74,6 +74,31 @@ PAIRS = [
         lambda: rows().softmax(1).logsumexp(-1).mean(),
         lambda: rows().logsumexp(-1).mean(),
     ),
+    (
+        "kl_log_target",
+        lambda: kl(rows().log_softmax(1), log_target=True),
+        lambda: kl(rows().log_softmax(1), SOFT * SCORES.abs()),
+    ),
+    (
+        "kl_dim",
+        lambda: kl(rows().log_softmax(0)),
+        lambda: kl(maps().log_softmax(1), maps().detach().softmax(1)),
+    ),
+    (
+        "softmax_twice",
+        lambda: F.cross_entropy((rows().softmax(1) + rows().softmax(1)) / 2, LABELS),
+        lambda: F.cross_entropy(rows() + rows().softmax(1), LABELS),
+    ),
+    (
+        "softmax_twice",
+        lambda: F.cross_entropy(rows().softmax(1) + 1e-8, LABELS),
+        lambda: F.cross_entropy((rows().softmax(1) + 1e-8).log(), LABELS),
+    ),
+    (
+        "sigmoid_twice",
+        lambda: with_logits(rows().sigmoid().clamp(1e-6, 1 - 1e-6), SOFT),
+        lambda: with_logits(rows().clamp(-9, 9), SOFT),
+    ),
     ("ctc_without_log", lambda: ctc(sequences()), lambda: ctc(sequences().log_softmax(2))),
     (
         "ctc_without_log",

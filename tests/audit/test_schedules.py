@@ -40,6 +40,7 @@ FAULTY = {
     "linear, in epochs": (lambda i: max(0.0, 1 - i / 20), "ran out", 20),
     "milestones, in epochs": (lambda i: 0.1 ** min(i // 30, 2), "ran out", 60),
     "exponential, in epochs": (lambda i: 0.9**i, "ran out", 66),
+    "vanishes in a third of the run": (lambda i: 0.94**i, "ran out", 112),
     "down to a tenth, in epochs": (lambda i: max(0.1, cosine(min(i / 20, 1))), "ran out", 16),
     "cosine, in epochs": (lambda i: cosine(i / 10), "swings", 10),
     "cosine after a warm-up": (lambda i: i / 5 if i < 5 else cosine((i - 5) / 30), "swings", 35),

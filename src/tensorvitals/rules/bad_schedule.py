@@ -135,7 +135,8 @@ class BadSchedule(Rule):
         if pace > 1:
             is_early = stay >= max(self.steps / 5, floor.since / 2)
         else:
-            is_early = stay >= max(self.steps, floor.since * (4 if is_deep else 10))
+            times = 2 if rates[-1] <= 1e-6 * floor.peak else 4 if is_deep else 10
+            is_early = stay >= max(self.steps, floor.since * times)
         # One or two drops to a usable rate are stages.
         if not is_early or (floor.drops < (2 if is_deep else 4) and rates[-1] > 0):
             return None

@@ -42,6 +42,16 @@ _MISUSES = {
         "where the two distributions match.",
         "pass log_softmax of the logits as the input, and probabilities as the target.",
     ),
+    "kl_log_target": (
+        "kl_div is given probabilities with log_target=True",
+        "It applies exp to them, so the target is nearly uniform.",
+        "pass log_softmax of the target's logits, or leave log_target out.",
+    ),
+    "kl_dim": (
+        "the input and the target of kl_div are normalised along different dimensions",
+        "The input's log_softmax is over dimension {dim}, and the target sums to 1 along {other}.",
+        "pass dim={other} to log_softmax.",
+    ),
     "bce_without_sigmoid": (
         "binary_cross_entropy is given values that no sigmoid made",
         "They come from {source}. One outside 0 to 1 raises an error or, if it is clamped, gets no "

@@ -76,8 +76,24 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
 
 
 def _source(node: Node) -> Node:
-    """Return the op behind the first operand. A mean of probabilities is still a probability."""
-    return source_of(first_operand(node), RESHAPING | {"Mean"})
+    """Return the op behind the first operand. Probabilities may be averaged or clamped."""
+    source = source_of(first_operand(node), RESHAPING | {"Mean"})
+    return _probabilities_behind(source) or source
+
+
+def _probabilities_behind(node: Node) -> Node | None:
+    """Return the softmax or sigmoid behind a clamp, an epsilon or an ensemble's mean."""
+    if builtin_op(node) in ("Clamp", "ClampMin"):
+        source = source_of(first_operand(node))
+        return source if builtin_op(source) in ("Sigmoid", "Softmax") else None
+    if builtin_op(node) == "Div" and list(map(builtin_op, operands(node))) == ["Add"]:
+        node = operands(node)[0]
+        if len(operands(node)) < 2:
+            return None  # a temperature
+    if builtin_op(node) not in ("Add", "Stack"):
+        return None
+    parts = [source_of(part) for part in operands(node)]
+    return parts[0] if set(map(builtin_op, parts)) == {"Softmax"} else None
 
 
 def _is_pooling(node: Node) -> bool:

@@ -65,18 +65,31 @@ def _divergence(node: Node) -> Iterator[Suspect]:
     if {builtin_op(node), builtin_op(inner := _subtrahend_or_factor(node))} != {"Sub", "Mul"}:
         return
     product, difference = (node, inner) if builtin_op(node) == "Mul" else (inner, node)
-    source = builtin_op(source_of(_subtrahend_or_factor(inner)))
-    if (
-        builtin_op(first_operand(difference)) not in ("NoneType", "Xlogy")
-        or source not in _NOT_LOGARITHMS
-    ):
+    scores = _subtrahend_or_factor(inner)
+    source = builtin_op(source_of(scores))
+    target = saved(product, "self")
+    is_constant = builtin_op(first_operand(difference)) in ("NoneType", "Xlogy")
+    if not is_constant or target is None or target.dim() < 2:
         return
-    if (target := saved(product, "self")) is not None and target.dim() > 1:
+    if builtin_op(scores) == "LogSoftmax" and tuple(target.shape) == result_shape(scores):
+        yield from _divergence_targets(target, saved_setting(scores, "dim") % target.dim())
+    elif source in _NOT_LOGARITHMS:
         fits = [_sums_to_one(some_rows(target, dim)) for dim in {1, target.dim() - 1}]
         # With one-hot targets it is the absolute error, or the false negatives of a Tversky loss.
         rows = some_rows(target, target.dim() - 1)
         is_wrong = torch.stack(fits).any() & ((rows > 0) & (rows < 1)).any()
         yield _suspect("kl_without_log", is_wrong, is_wrong, source=source)
+
+
+def _divergence_targets(target: Tensor, dim: int) -> Iterator[Suspect]:
+    """`target` is the factor of the loss: what kl_div takes for the target's probabilities."""
+    rows = some_rows(target, dim)
+    is_wrong = ~_sums_to_one(rows)
+    yield _suspect("kl_log_target", is_wrong & _sums_to_one(rows.log()), is_wrong)
+    if dim != (last := target.dim() - 1):
+        across = some_rows(target, last)
+        is_other = is_wrong & _sums_to_one(across) & across.sum(1).all()
+        yield _suspect("kl_dim", is_other, is_other, dim=dim, other=last)
 
 
 def _subtrahend_or_factor(node: Node) -> Node:
