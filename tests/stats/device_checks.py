@@ -82,6 +82,15 @@ class Checks:
         constant = [torch.full_like(x, value) for value in (0.1, math.nan, -math.inf)]
         self.check(reader, *scaled, *constant, x + 1000, x + 9, x.relu(), -x.abs() - 1)
 
+    def test_float64_keeps_values_that_float32_would_lose(self, reader):
+        x = noise(3000).double().relu().to(self.device)
+        tensors = x * 1e-60, x * 1e60, x.log(), x * 0, (x - 1).sqrt()
+        (batch,) = arrived(reader, reader.moments(tensors))
+        wanted = measure_all(tuple(tensor.cpu() for tensor in tensors))
+        for index in range(len(tensors)):
+            assert batch[index].fingerprint == wanted[index].fingerprint
+            assert batch[index][:-1] == pytest.approx(wanted[index][:-1], rel=1e-9, abs=0)
+
     def test_awkward_tensors_give_the_statistics_of_their_values(self, reader):
         x = noise(30, 40).to(self.device)
         others = (torch.float64, torch.int64, torch.int8, torch.bool, torch.float8_e5m2)

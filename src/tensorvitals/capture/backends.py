@@ -50,7 +50,7 @@ class TensorSummary:
 class OnDevice:
     """A scalar on a device. `float()` works on it once it has been copied to the host."""
 
-    tensor: Tensor
+    tensor: Tensor | None  # only if it was kept, for `for_ops`
     read: DeferredResult[float]
 
     def __float__(self) -> float:
@@ -66,7 +66,10 @@ def is_remote(tensor: Tensor) -> bool:
 
 
 def for_ops(number: Number) -> Tensor | float:
-    return number.tensor if isinstance(number, OnDevice) else number
+    if not isinstance(number, OnDevice):
+        return number
+    assert number.tensor is not None
+    return number.tensor
 
 
 def as_scale(number: Number) -> float:
@@ -103,7 +106,7 @@ class SyncBackend:
     def unit_sums(self, tensor: Tensor, axis: int) -> DeferredResult[NDArray[np.float64]]:
         return _ready(unit_sums(tensor, axis))
 
-    def number(self, value: Tensor | float) -> Number:
+    def number(self, value: Tensor | float, keep: bool = True) -> Number:
         return float(value.item() if isinstance(value, Tensor) else value)
 
     def array(self, tensor: Tensor) -> DeferredResult[NDArray[Any]]:
@@ -203,9 +206,11 @@ class AsyncBackend:
     def unit_sums(self, tensor: Tensor, axis: int) -> DeferredResult[NDArray[np.float64]]:
         return (self._device if self._is_remote(tensor) else self._host).unit_sums(tensor, axis)
 
-    def number(self, value: Tensor | float) -> Number:
+    def number(self, value: Tensor | float, keep: bool = True) -> Number:
         if not isinstance(value, Tensor):
             return float(value)
+        if not keep:
+            return OnDevice(None, self._device.number(value))
         with unobserved():
             kept = value.detach().clone()  # a scaler changes its scale in place
         return OnDevice(kept, self._device.number(kept))

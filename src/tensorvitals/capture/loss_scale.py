@@ -51,4 +51,4 @@ class LossTracker(StepListener):
             with torch_internals.unobserved():
                 roots = plain(roots)
         is_number = isinstance(roots, Tensor) and roots.numel() == 1 and roots.is_floating_point()
-        return self._recorder.backend.number(roots) if is_number else None
+        return self._recorder.backend.number(roots, keep=False) if is_number else None

@@ -112,7 +112,7 @@ class Recorder:
             self.run_guarded(self.backend.sync_if_overdue)
         is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
         try:
-            return self.backend.number(tensor) if is_plain else float(tensor.item())
+            return self.backend.number(tensor, keep=False) if is_plain else float(tensor.item())
         except BaseException as error:
             unobserved.restore_after(error)
             raise

@@ -39,6 +39,11 @@ def measure_differences(weights: tuple[Tensor | None, ...], buffer: bytearray, /
 def digest_tables(owners: tuple[object, ...], names: tuple[str, ...], /) -> int | None:
     """Hash the keys and value ids of the owners' dicts of these names. None if one is no dict."""
 
+def locate_all(
+    tensors: tuple[Tensor | None, ...], /
+) -> tuple[list[tuple[list[int], list[Tensor], list[int], list[int]]], list[int]]:
+    """Return the fields of each `Group` of CPU or CUDA tensors, and the indices left out."""
+
 def histogram(tensor: Tensor, scale: float, /) -> bytes | None:
     """Return the int64 count of every bin, or None if the tensor was not read."""
 

@@ -1,8 +1,6 @@
 """Turns any tensor into plain, dense values, or reports why it cannot be read."""
 
-from collections.abc import Callable, Sequence
-from itertools import filterfalse
-from operator import add, attrgetter, le
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,8 +12,7 @@ from tensorvitals.stats.jagged import without_padding
 
 # data_ptr would materialize a copy-on-write tensor, but older torch has nothing else.
 address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
-ORDINARY = frozenset({Tensor, torch.nn.Parameter})
-_is_nested = attrgetter("is_nested")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class UnreadableError(Exception):
@@ -37,44 +34,18 @@ def is_ready(tensor: Tensor) -> bool:
     """
     try:
         return (
-            type(tensor) in ORDINARY
+            type(tensor) in _ORDINARY
             and (tensor.is_cuda or tensor.is_cpu)
             and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
             and not tensor.is_neg()
             and address_of(tensor) != 0  # empty, zero and functional tensors have none
-            and (tensor.is_contiguous() or _is_channels_last(tensor))
+            and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
             and (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
             <= torch_internals.storage_bytes(tensor)
         )
     except RuntimeError as error:  # sparse and torch.func tensors have no storage
         interrupts.reraise_interrupt(error)
         return False
-
-
-def are_ready(tensors: Sequence[Tensor]) -> bool:
-    """Return whether `is_ready` holds for all these tensors, of one device and dtype.
-
-    Every loop here runs in C, since a step may have hundreds of gradients.
-    """
-    if not (ORDINARY.issuperset(map(type, tensors)) and is_ready(tensors[0])):
-        return False
-    try:
-        if any(map(_is_nested, tensors)) or not all(map(address_of, tensors)):
-            return False
-    except RuntimeError as error:
-        interrupts.reraise_interrupt(error)
-        return False
-    ends = map(add, map(Tensor.storage_offset, tensors), map(Tensor.numel, tensors))
-    needed = map(tensors[0].itemsize.__mul__, ends)
-    return (
-        not any(map(Tensor.is_neg, tensors))
-        and all(map(_is_channels_last, filterfalse(Tensor.is_contiguous, tensors)))
-        and all(map(le, needed, torch_internals.storage_sizes(tensors)))
-    )
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def densify(tensor: Tensor) -> Dense:

@@ -1,6 +1,5 @@
 """Wraps every private torch API that tensorvitals uses. A test pins each one."""
 
-import array
 import contextlib
 import ctypes
 import functools
@@ -25,7 +24,6 @@ _C: Any = torch._C  # its type stubs omit some of these functions
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 jit_tracer: Callable[[], object] = torch._C._get_tracing_state
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-_implementation = operator.attrgetter("_cdata")
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
@@ -224,32 +222,18 @@ def c_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-@functools.cache
-def _storage_size_getter() -> Callable[[int, int], int]:
-    """Return torch's C function, as one that keeps the GIL while it runs."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-    return prototype(("aoti_torch_get_storage_size", c_library()))
-
-
-def storage_sizes(tensors: Sequence[Tensor]) -> Sequence[int]:
-    """Return the bytes of each strided tensor's storage, if possible without becoming an owner.
+def storage_bytes(tensor: Tensor) -> int:
+    """Return the size of a strided tensor's storage, if possible without becoming an owner.
 
     Autograd accumulates in place only into a gradient whose storage has no other owner, and the
     object that `untyped_storage()` makes remains an owner.
     """
-    words = array.array("q", map(_implementation, tensors))
-    first = words.buffer_info()[0]
-    slots = range(first, first + 8 * len(words), 8)  # each is a handle, and then its result
-    try:
-        if not any(map(_storage_size_getter(), slots, slots)):
-            return words
-    except AttributeError as error:
-        interrupts.reraise_interrupt(error)
-    return [tensor.untyped_storage().nbytes() for tensor in tensors]
-
-
-def storage_bytes(tensor: Tensor) -> int:
-    return storage_sizes((tensor,))[0]
+    get_size = getattr(c_library(), "aoti_torch_get_storage_size", None)
+    handle = ctypes.c_void_p(tensor._cdata)
+    size = ctypes.c_int64()
+    if get_size is None or get_size(ctypes.byref(handle), ctypes.byref(size)):
+        return tensor.untyped_storage().nbytes()
+    return size.value
 
 
 def current_cuda_stream(index: int) -> int:

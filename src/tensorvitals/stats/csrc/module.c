@@ -185,6 +185,46 @@ static PyObject *digest_tables(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromUnsignedLongLong(digest);
 }
 
+/* Returns a borrowed reference to the four lists of a device and dtype, or NULL if it fails. */
+static PyObject *group_of(PyObject *groups, long device, Dtype dtype)
+{
+    PyObject *key = PyLong_FromLong(device * DTYPE_COUNT + dtype);
+    PyObject *group = key ? PyDict_GetItem(groups, key) : NULL;
+    if (key && !group && (group = Py_BuildValue("[][][][]"))) {
+        bool failed = PyDict_SetItem(groups, key, group);
+        Py_DECREF(group);
+        if (failed) group = NULL;
+    }
+    Py_XDECREF(key);
+    return group;
+}
+
+static PyObject *locate_all(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *tensors;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &tensors)) return NULL;
+    PyObject *groups = PyDict_New(), *missed = PyList_New(0);
+    bool fine = groups && missed;
+    for (Py_ssize_t i = 0; fine && i < PyTuple_Size(tensors); i++) {
+        PyObject *tensor = PyTuple_GetItem(tensors, i);
+        Values values;
+        long device;
+        if (!locate_tensor(tensor, &values, &device) || !values.count) {
+            fine = tensor == Py_None || append_index(missed, i);
+            continue;
+        }
+        PyObject *group = group_of(groups, device, values.dtype);
+        fine = group && append_index(PyTuple_GetItem(group, 0), i) &&
+               !PyList_Append(PyTuple_GetItem(group, 1), tensor) &&
+               append_index(PyTuple_GetItem(group, 2), (Py_ssize_t)values.data) &&
+               append_index(PyTuple_GetItem(group, 3), values.count);
+    }
+    PyObject *result = fine ? Py_BuildValue("NO", PyDict_Values(groups), missed) : NULL;
+    Py_XDECREF(groups);
+    Py_XDECREF(missed);
+    return result;
+}
+
 static PyObject *histogram(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *tensor;
@@ -217,6 +257,7 @@ static PyMethodDef functions[] = {
     {"copy_all", copy_all, METH_VARARGS, NULL},
     {"measure_differences", measure_differences, METH_VARARGS, NULL},
     {"digest_tables", digest_tables, METH_VARARGS, NULL},
+    {"locate_all", locate_all, METH_VARARGS, NULL},
     {"histogram", histogram, METH_VARARGS, NULL},
     {"instruction_set", get_instruction_set, METH_NOARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, NULL},

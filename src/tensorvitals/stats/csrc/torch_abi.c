@@ -13,7 +13,7 @@ static struct {
     PyObject *data_pointer, *is_negated;   /* unbound methods */
     PyObject *backward_id, *running_node;
     PyObject *is_nested, *cdata, *requires_grad, *grad_fn, *base, *hooks; /* attribute names */
-    PyObject *register_hooks, *node_number;
+    PyObject *register_hooks, *node_number, *device_index;
     GetInt32 *layout, *device_type, *dtype;
     GetInt64 *dim, *storage_offset, *storage_size;
     GetArray *sizes, *strides;
@@ -45,6 +45,7 @@ PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args)
             code + F64, code + I64, code + I32, code + I16, code + I8, code + U8, code + BOOL))
         return NULL;
     if (!(torch.is_nested = PyUnicode_InternFromString("is_nested")) ||
+        !(torch.device_index = PyUnicode_InternFromString("get_device")) ||
         !(torch.cdata = PyUnicode_InternFromString("_cdata")) ||
         !(torch.requires_grad = PyUnicode_InternFromString("requires_grad")) ||
         !(torch.grad_fn = PyUnicode_InternFromString("grad_fn")) ||
@@ -92,7 +93,9 @@ static int64_t dense_count(int64_t dims, const int64_t *sizes, const int64_t *st
     return count;
 }
 
-bool view_tensor(PyObject *tensor, Values *values)
+enum { CUDA = 1 }; /* of c10::DeviceType, whose numbers torch keeps fixed */
+
+static bool view(PyObject *tensor, Values *values, bool may_be_cuda)
 {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     if (!torch.tensor_type || (type != torch.tensor_type && type != torch.parameter_type))
@@ -106,7 +109,8 @@ bool view_tensor(PyObject *tensor, Values *values)
     int32_t layout, device, code;
     /* An older torch has no such getter. Its other layouts give no address below. */
     if (torch.layout && (torch.layout(&impl, &layout) || layout != torch.strided)) return false;
-    if (torch.device_type(&impl, &device) || device != torch.cpu) return false;
+    if (torch.device_type(&impl, &device)) return false;
+    if (device != torch.cpu && !(may_be_cuda && device == CUDA)) return false;
     if (torch.dtype(&impl, &code)) return false;
     Dtype dtype = 0;
     while (dtype < DTYPE_COUNT && torch.dtype_codes[dtype] != code) dtype++;
@@ -126,6 +130,19 @@ bool view_tensor(PyObject *tensor, Values *values)
     if (count < 0 || (offset + count) * ITEM_SIZE[dtype] > storage_bytes) return false;
     *values = (Values){data, count, dtype};
     return true;
+}
+
+bool view_tensor(PyObject *tensor, Values *values) { return view(tensor, values, false); }
+
+bool locate_tensor(PyObject *tensor, Values *values, long *device)
+{
+    if (!view(tensor, values, true)) return false;
+    PyObject *index = PyObject_CallMethodObjArgs(tensor, torch.device_index, NULL);
+    *device = index ? PyLong_AsLong(index) : -1;
+    Py_XDECREF(index);
+    bool failed = PyErr_Occurred();
+    PyErr_Clear();
+    return !failed;
 }
 
 static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)

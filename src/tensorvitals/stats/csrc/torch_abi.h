@@ -12,6 +12,9 @@ PyObject *bind_torch(PyObject *module, PyObject *args);
 /* True only if `tensor` is dense on the CPU and its storage holds every value. Never raises. */
 bool view_tensor(PyObject *tensor, Values *values);
 
+/* The same, also on CUDA, where the host must not read `values`. The CPU is device -1. */
+bool locate_tensor(PyObject *tensor, Values *values, long *device);
+
 /* The next three return -1 with an exception set if they fail. */
 int requires_grad(PyObject *tensor);
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import info
 from tensorvitals.stats.device import ops
+from tensorvitals.stats.device.groups import Group
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.updates import SAMPLE_VALUES
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 TRITON_DEVICE = "cuda"
 # With the name by which the kernels know how to decode it.
 TRITON_DTYPES = {
+    torch.float64: "float64",
     torch.float32: "float32",
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
@@ -47,14 +49,15 @@ class KernelDispatcher:
     def uses_triton(self, device: torch.device, dtype: torch.dtype) -> bool:
         return dtype in self._dtypes and device.type == TRITON_DEVICE
 
-    def measure(
-        self, buffer: ResultBuffer, entries: Sequence[int], tensors: Sequence[Tensor]
-    ) -> None:
+    def measure(self, buffer: ResultBuffer, first: int, group: Group) -> None:
+        """Measure a group. Its entries in the transfer are its indices plus `first`."""
         self._triton_or_ops(
             buffer,
-            tensors[0],
-            lambda launcher: launcher.measure(entries, tensors),
-            lambda: ops.measure(buffer, entries, [*map(_flat, tensors)]),
+            group.tensors[0],
+            lambda launcher: launcher.measure(first, group),
+            lambda: ops.measure(
+                buffer, [first + index for index in group.indices], [*map(_flat, group.tensors)]
+            ),
         )
 
     def sample(self, buffer: ResultBuffer, weights: Sequence[Tensor]) -> Tensor:

@@ -69,6 +69,8 @@ def scan(
     is_accurate = (sizes == 0) | in_range & (total * total < 0.99 * squares * count)
     if DTYPE == "wide_int":  # float32 does not hold these
         is_accurate = sizes == 0
+    if DTYPE == "float64":
+        is_accurate = sizes == 0
     if not is_accurate:
         nans, above, below, low, high, total, squares, sizes = _scan_in_float64(data, count, DTYPE)
 
@@ -100,7 +102,7 @@ def _scan_in_float32(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLO
     for block in tl.range(0, whole, num_stages=3):
         bits = tl.load(data + block * BLOCK + at)
         fingerprint += _fingerprint(bits, keys, at, first_block + block)
-        x = _as_float(bits, DTYPE).to(tl.float32)
+        x = _narrowed(_as_float(bits, DTYPE))
         low = tl.minimum(low, tl.min(x, 0))
         high = tl.maximum(high, tl.max(x, 0))
         zeros, total, squares, sizes = _add(x, zeros, total, squares, sizes)
@@ -110,7 +112,7 @@ def _scan_in_float32(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLO
         inside = at < (BLOCK - padding).to(tl.int32)
         bits = tl.load(data + whole * BLOCK + at, inside, 0)
         fingerprint += _fingerprint(bits, keys, at, first_block + whole)
-        x = _as_float(bits, DTYPE).to(tl.float32)
+        x = _narrowed(_as_float(bits, DTYPE))
         low = tl.minimum(low, tl.min(tl.where(inside, x, float("inf")), 0))
         high = tl.maximum(high, tl.max(tl.where(inside, x, -float("inf")), 0))
         zeros, total, squares, sizes = _add(x, zeros, total, squares, sizes)
@@ -123,6 +125,14 @@ def _scan_in_float32(data, count, keys_at, first_block, DTYPE: tl.constexpr, BLO
         tl.sum(squares).to(tl.float64),
         tl.sum(sizes).to(tl.float64),
     )
+
+
+@triton.jit
+def _narrowed(x):
+    """Return float32. Wider values are summed again in float64, so only their zeros matter."""
+    if x.dtype == tl.float64:
+        x = tl.where(x == 0, 0.0, 1.0).to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -236,6 +246,7 @@ def join(
 
     mean = total / tl.maximum(tl.load(row + 2) - nans - above - below, 1).to(tl.float64)
     m2 = tl.where(low < high, tl.maximum(squares - mean * total, 0.0), 0.0)
+    m2 = tl.where((squares == float("inf")) & (low < high), squares, m2)
     mean = tl.where(low <= high, tl.minimum(tl.maximum(mean, low), high), 0.0)
     flags = tl.where(nans > 0, NAN, 0) | tl.where(above > 0, POSITIVE_INF, 0)
     flags |= tl.where(below > 0, NEGATIVE_INF, 0)
@@ -307,7 +318,7 @@ def _pointer(address, TYPE: tl.constexpr):
 
 @triton.jit
 def _as_float(bits, DTYPE: tl.constexpr):
-    """Return the values in float32, or in float64 if they are wide integers."""
+    """Return the values in float32, or in float64 if that is too narrow."""
     if DTYPE == "float32":
         x = bits.to(tl.float32, bitcast=True)
     elif DTYPE == "bfloat16":
@@ -320,6 +331,8 @@ def _as_float(bits, DTYPE: tl.constexpr):
         wide = bits.to(tl.int32)
         half = tl.where(wide & 0x7F == 0x7F, 0x7E00, wide << 7 & 0xBF80)  # 0x7E00 is NaN
         x = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    elif DTYPE == "float64":
+        x = bits.to(tl.float64, bitcast=True)
     elif DTYPE == "uint8":
         x = (bits.to(tl.int32) & 0xFF).to(tl.float32)
     elif DTYPE == "narrow_int":

@@ -1,6 +1,7 @@
 """Launches the Triton kernels for one result buffer. Importing this imports Triton."""
 
 import functools
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import address_of
 from tensorvitals.stats.device import kernels
 from tensorvitals.stats.device.engine import TRITON_DTYPES
+from tensorvitals.stats.device.groups import Group
 from tensorvitals.stats.device.partials import PART_WORDS, RECORD_WORDS
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, fingerprint_keys
@@ -34,13 +36,14 @@ OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg":
 class _Plan(NamedTuple):
     """How one launch of `kernels.scan` shares out tensors of given sizes."""
 
+    grid: int
     span: int
     table: Tensor
     joins: NDArray[np.int64]  # the rows for `kernels.join`, if the sums began at address 0
 
 
 class KernelLauncher:
-    """Launches the kernels on tensors that pass `is_ready`, and have one of `TRITON_DTYPES`.
+    """Launches the kernels on non-empty tensors that are dense in memory, of `TRITON_DTYPES`.
 
     A scan leaves a row of sums for each of its programs. One launch joins the rows of many scans
     into the result buffer, so no program ever waits for another.
@@ -56,38 +59,29 @@ class KernelLauncher:
         # Launch `join` once now, so that a failure to compile it loses no measurement.
         self._join(np.array([[self._sums.data_ptr(), 0, 0, 0]], np.int64))
 
-    def measure_one(self, entry: int, tensor: Tensor) -> None:
-        """Scan without a table: an activation's address changes too often to be worth uploading."""
-        address = address_of(tensor)
-        count = tensor.numel()
-        item = tensor.itemsize
-        blocks = -(-count * item // BLOCK_BYTES)
-        span = _span(blocks, blocks)
-        grid = -(-blocks // span)
-        sums = self._reserve_sums(grid)
-        where = address, count, 0, span, self._keys.data_ptr(), sums
-        self._launch("scan", grid, where, (TRITON_DTYPES[tensor.dtype], item, address % 16 == 0))
-        self._unjoined.fromlist([sums, grid, count, count * item, entry])
-
-    def measure(self, entries: Sequence[int], tensors: Sequence[Tensor]) -> None:
+    def measure(self, first: int, group: Group) -> None:
         """Scan in one launch. Only the addresses are uploaded again if the tensors have moved."""
-        if len(tensors) == 1:
-            self.measure_one(entries[0], tensors[0])
-            return
-        item = tensors[0].itemsize
-        counts = array("q", map(Tensor.numel, tensors)).tobytes()
-        plan = self._buffer.cached((item, counts), lambda: self._plan(item, counts))
-        addresses = array("q", map(address_of, tensors))
-        on_device = self._buffer.table(addresses.tobytes())
-        aligned = not (np.frombuffer(addresses, np.int64) & 15).any()
-        grid = plan.table.size(0)
-        sums = self._reserve_sums(grid)
+        indices, tensors, addresses, sizes = group
+        dtype = tensors[0].dtype
+        item = dtype.itemsize
         keys = self._keys.data_ptr()
+        constants = TRITON_DTYPES[dtype], item, math.gcd(16, *addresses) == 16
+        if len(tensors) == 1:
+            # An activation's address changes too often for a table to be worth uploading.
+            blocks = -(-sizes[0] * item // BLOCK_BYTES)
+            span = _span(blocks, blocks)
+            grid = -(-blocks // span)
+            sums = self._reserve_sums(grid)
+            self._launch("scan", grid, (addresses[0], sizes[0], 0, span, keys, sums), constants)
+            self._unjoined.fromlist([sums, grid, sizes[0], sizes[0] * item, first + indices[0]])
+            return
+        plan = self._buffer.cached((item, *sizes), lambda: self._plan(item, sizes))
+        on_device = self._buffer.table(array("q", addresses).tobytes())
+        sums = self._reserve_sums(plan.grid)
         where = on_device.data_ptr(), 0, plan.table.data_ptr(), plan.span, keys, sums
-        self._launch("scan", grid, where, (TRITON_DTYPES[tensors[0].dtype], item, aligned))
-        joins = plan.joins.copy()
-        joins[:, 0] += sums
-        joins[:, -1] = entries
+        self._launch("scan", plan.grid, where, constants)
+        joins = plan.joins + np.array([sums, 0, 0, 0, first])
+        joins[:, -1] += indices
         self._unjoined.frombytes(joins.tobytes())
 
     def join(self) -> None:
@@ -126,8 +120,8 @@ class KernelLauncher:
         self._launch("count_bins", grid, where, (TRITON_DTYPES[values.dtype], values.itemsize))
         return offset
 
-    def _plan(self, item: int, sizes: bytes) -> _Plan:
-        counts = np.frombuffer(sizes, np.int64)
+    def _plan(self, item: int, sizes: list[int]) -> _Plan:
+        counts = np.array(sizes, np.int64)
         lengths = -(-counts * item // BLOCK_BYTES)
         span = _span(int(lengths.sum()), int(lengths.max()))
         programs = -(-lengths // span)
@@ -135,7 +129,7 @@ class KernelLauncher:
         table = np.stack([np.arange(len(counts)), counts, -firsts], 1).repeat(programs, axis=0)
         table[:, 2] += np.arange(len(table))
         joins = np.stack([8 * PART_WORDS * firsts, programs, counts, counts * item, 0 * counts], 1)
-        return _Plan(span, self._buffer.upload(table), joins)
+        return _Plan(len(table), span, self._buffer.upload(table), joins)
 
     def _join(self, rows: NDArray[np.int64]) -> int:
         """Launch `kernels.join`, and return the offset of its records."""

@@ -3,8 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from itertools import compress, repeat
-from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +13,7 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import (
-    ORDINARY,
     UnreadableError,
-    are_ready,
     array_dtype,
     dense_vector,
     densify,
@@ -26,6 +22,7 @@ from tensorvitals.stats.dense import (
 )
 from tensorvitals.stats.device import ops
 from tensorvitals.stats.device.engine import KernelDispatcher
+from tensorvitals.stats.device.groups import Group, locate
 from tensorvitals.stats.device.result_buffer import ResultBuffer, stream_key
 from tensorvitals.stats.device.transfer import HostResults, PendingTransfer
 from tensorvitals.stats.measure import measure_all
@@ -36,7 +33,6 @@ from tensorvitals.torch_internals import foreach_norm, local_shard, storage_id, 
 Tensors = tuple[Tensor | None, ...]
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _WITHOUT_LAUNCHES = ("cpu",)
-_kind_of = attrgetter("device", "dtype")
 
 
 class _Samples(NamedTuple):
@@ -87,14 +83,14 @@ class DeviceReader:
             transfer = self._transfer
             call, first = transfer.add_call(len(tensors))
             for group in self._in_groups(tensors, first, host_results):
-                values = list(group.values())
+                values = group.tensors
                 if values[0].dtype not in ops.WITH_NORMS:
                     self._measure(group, first, host_results)
                     continue
                 buffer = self._buffer(values[0].device)
                 norms = ops.stack(foreach_norm(values, ops.widest(values[0])))
                 where = buffer, buffer.write(norms, norms.dtype), len(norms), f"f{norms.itemsize}"
-                readings.append((list(group), list(map(Tensor.numel, values)), where))
+                readings.append((group.indices, group.sizes, where))
 
         def read() -> MomentsBatch:
             batch = transfer.batch(call, host_results)
@@ -109,7 +105,7 @@ class DeviceReader:
     ) -> Callable[[], NDArray[np.int64]]:
         """Count values in bins. A CPU tensor synchronizes if `scale` is on a device."""
         with self._lock, unobserved():
-            values = tensor if is_ready(tensor) else densify(tensor).values
+            values = _dense(tensor)
             buffer = self._buffer(values.device)
             scale = plain(scale) if isinstance(scale, Tensor) else scale
             offset = self._engine.histogram(buffer, values, scale)
@@ -131,7 +127,7 @@ class DeviceReader:
     def number(self, tensor: Tensor) -> Callable[[], float]:
         """Read the value that a one-element tensor has now."""
         with self._lock, unobserved():
-            value = tensor if is_ready(tensor) else densify(tensor).values.view(1)
+            value = _dense(tensor).view(1)
             buffer = self._buffer(value.device)
             transfer = self._transfer
             dtype = ops.exact_float(value)
@@ -190,7 +186,8 @@ class DeviceReader:
                     index: failures[index] for index in failures.keys() & samples.sizes
                 }
                 try:
-                    self._measure(self._differences(samples, readable), first, host_results)
+                    differences = Group.of(self._differences(samples, readable))
+                    self._measure(differences, first, host_results)
                 except Exception as error:
                     interrupts.reraise_interrupt(error)
                     host_results |= dict.fromkeys(
@@ -205,7 +202,7 @@ class DeviceReader:
             self.sample(tensors)
             call, first = self._transfer.add_call(len(tensors))
             for sizes, rows in self._samples:
-                self._measure(dict(zip(sizes, rows, strict=True)), first, host_results)
+                self._measure(Group.of(dict(zip(sizes, rows, strict=True))), first, host_results)
             return functools.partial(self._transfer.batch, call, host_results)
 
     def send(self) -> PendingTransfer:
@@ -231,15 +228,15 @@ class DeviceReader:
             buffer = self._buffers[key] = ResultBuffer(device)
         return buffer
 
-    def _in_groups(
-        self, tensors: Tensors, first: int, host_results: HostResults
-    ) -> list[dict[int, Tensor]]:
+    def _in_groups(self, tensors: Tensors, first: int, host_results: HostResults) -> list[Group]:
         """Group by device and dtype the tensors that can be read in place, and measure the rest."""
-        if len(tensors) == 1 and tensors[0] is not None and is_ready(tensors[0]):
-            return [{0: tensors[0]}]
-        ready, others = _ready_groups(tensors)
+        ready, others = locate(tensors)
+        if not others:
+            return ready
         groups: dict[Hashable, dict[int, Tensor]] = {}
-        for index, tensor in others.items():
+        for index in others:
+            if (tensor := tensors[index]) is None:
+                continue
             try:
                 values = self._in_place(tensor, index, first, host_results)
             except Exception as error:
@@ -247,8 +244,8 @@ class DeviceReader:
                 host_results[index] = error.with_traceback(None)
                 continue
             if values is not None:
-                groups.setdefault(_kind_of(values), {})[index] = values
-        return [*ready, *groups.values()]
+                groups.setdefault((values.device, values.dtype), {})[index] = values
+        return [*ready, *map(Group.of, groups.values())]
 
     def _in_place(
         self, tensor: Tensor, index: int, first: int, host_results: HostResults
@@ -264,23 +261,19 @@ class DeviceReader:
         values = densify(tensor).values
         if len(values) and storage_id(values) == storage_id(shard):
             return values
-        self._measure({index: values}, first, host_results)
+        self._measure(Group.of({index: values}), first, host_results)
         return None
 
-    def _measure(self, group: dict[int, Tensor], first: int, host_results: HostResults) -> None:
+    def _measure(self, group: Group, first: int, host_results: HostResults) -> None:
         """Measure tensors of one device and dtype, which are all empty or none."""
-        if not group:
-            return
-        tensors = list(group.values())
-        if not tensors[0].numel():
-            host_results |= dict.fromkeys(group, Moments(calls=1))
+        if not any(group.sizes):
+            host_results |= dict.fromkeys(group.indices, Moments(calls=1))
             return
         try:
-            buffer = self._buffer(tensors[0].device)
-            self._engine.measure(buffer, [*map(first.__add__, group)], tensors)
+            self._engine.measure(self._buffer(group.tensors[0].device), first, group)
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            host_results |= dict.fromkeys(group, error.with_traceback(None))
+            host_results |= dict.fromkeys(group.indices, error.with_traceback(None))
 
     def _take(self, weights: list[Tensor]) -> Tensor:
         return self._engine.sample(self._buffer(weights[0].device), weights)
@@ -304,35 +297,21 @@ class DeviceReader:
         return dict(zip(rows, (after.to(dtype) - before.to(dtype)).float(), strict=True))
 
 
-def _ready_groups(tensors: Tensors) -> tuple[list[dict[int, Tensor]], dict[int, Tensor]]:
-    """Return the groups of one device and dtype that pass `are_ready`, and all other tensors."""
-    present: dict[int, Any] = dict(compress(enumerate(tensors), map(is_not, tensors, repeat(None))))
-    shards = present
-    if not ORDINARY.issuperset(map(type, present.values())):
-        shards = {index: local_shard(tensor) for index, tensor in present.items()}
-    kinds = list(map(_kind_of, shards.values()))
-    if kinds and kinds.count(kinds[0]) == len(kinds):
-        groups = [shards]
-    else:
-        groups = [
-            dict(compress(shards.items(), map(kind.__eq__, kinds))) for kind in dict.fromkeys(kinds)
-        ]
-    ready = []
-    others: dict[int, Tensor] = {}
-    for group in groups:
-        if are_ready(list(group.values())):
-            ready.append(group)
-        else:
-            others |= {index: present[index] for index in group}
-    return ready, others
+def _dense(tensor: Tensor) -> Tensor:
+    """Return the values as one run in memory, in any shape."""
+    ready, _ = locate((tensor,))
+    return ready[0].tensors[0] if ready else densify(tensor).values
 
 
 def _contiguous(weights: Tensors, failures: HostResults) -> dict[int, Tensor]:
-    ready, others = _ready_groups(weights)
-    readable = {index: values for group in ready for index, values in group.items()}
-    for index, weight in others.items():
+    ready, others = locate(weights)
+    readable: dict[int, Tensor] = {}
+    for group in ready:
+        readable.update(zip(group.indices, group.tensors, strict=True))
+    for index in others:
         try:
-            readable[index] = weight if is_ready(weight) else densify(weight).values
+            if (weight := weights[index]) is not None:
+                readable[index] = _dense(weight)
         except Exception as error:
             interrupts.reraise_interrupt(error)
             failures[index] = error.with_traceback(None)
