@@ -239,6 +239,19 @@ def test_storage_bytes_is_that_of_the_owner_even_once_freed():
 
 
 @pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="owners cannot be counted")
+def test_foreach_norm_sums_in_the_given_dtype():
+    norms = internals.foreach_norm(
+        [torch.full([4], 6e4).half(), torch.ones(9).half()], torch.float64
+    )
+    assert [norm.item() for norm in norms] == [1.2e5, 3]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_current_cuda_stream_is_the_handle_of_the_current_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.current_cuda_stream(stream.device.index) == stream.cuda_stream
+
+
 def test_storage_bytes_does_not_become_an_owner():
     asked, untouched = torch.ones(3), torch.ones(3)
     internals.storage_bytes(asked)
