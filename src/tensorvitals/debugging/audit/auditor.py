@@ -1,6 +1,5 @@
 """Decides when the experiments run, and on which call, within a budget of time."""
 
-import functools
 import math
 import os
 import time
@@ -17,6 +16,7 @@ from tensorvitals.capture.step import Step
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.checks import not_applicable, not_run
 from tensorvitals.core.errors import ReplayError
+from tensorvitals.core.records import Fact
 from tensorvitals.debugging.audit.cached_casts import CachedCasts
 from tensorvitals.debugging.audit.experiments import (
     EXPERIMENTS,
@@ -31,7 +31,7 @@ from tensorvitals.debugging.audit.trial import OutOfTimeError
 from tensorvitals.debugging.audit.validation import ValidationPasses
 from tensorvitals.debugging.tracing.limits import Limits
 from tensorvitals.debugging.tracing.rng_autocast import accelerators
-from tensorvitals.debugging.tracing.sandbox import NotIsolatedError, Sandbox
+from tensorvitals.debugging.tracing.sandbox import Isolation, NotIsolatedError, Sandbox
 from tensorvitals.debugging.tracing.snapshot import StepSnapshot
 from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
@@ -41,7 +41,8 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _FIRST_STEP = 2
 _BUDGET_STEPS = 10
 _BUDGET_SECONDS = 1.0
-_USABLE_BUDGET = 0.8  # the rest is for starting and ending the sandbox
+_USABLE_BUDGET = 0.9  # the rest is for the last op, and for a child to exit
+_MAX_START_SECONDS = 0.3  # of a sandbox; more than that is the fault of a busy machine
 _STEPS_TO_FIND_PADDING = 8
 _MAX_MODULES = 2
 _MAX_CALLS = 8
@@ -277,12 +278,18 @@ class Auditor(StepListener):
         self._limits = self._limits or Limits.for_diagnosis(devices, self._step_seconds)
         sandbox = Sandbox(self._model, inputs, self._limits, allow_in_process=self._is_forced)
         arguments = held, self._weights, previous, chosen, snapshot.batch_dim, step.number
+        seconds = self._seconds_left() - self._stopwatch.busy()
+        starting = _Stopwatch()
+
+        def experiments(isolation: Isolation) -> list[Fact]:
+            # Not `busy`, since a child's CPU time begins at zero.
+            left = seconds - min(starting.elapsed(), _MAX_START_SECONDS)
+            return run_experiments(self._model, *arguments, left, isolation)
+
         try:
-            if (seconds := self._seconds_left() - self._stopwatch.busy()) <= 0:
+            if seconds <= 0:
                 raise OutOfTimeError
-            facts = sandbox.run(
-                functools.partial(run_experiments, self._model, *arguments, seconds)
-            )
+            facts = sandbox.run(experiments)
         except OutOfTimeError:
             self._skip(step, chosen, OUT_OF_TIME)
         except NotIsolatedError as error:

@@ -165,6 +165,7 @@ def without_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
 
 
+@functools.cache
 def op_name(op: Any) -> str:
     """Return the name that users know: "softmax" for `aten._softmax`, "div" for `aten.div_`."""
     return str(op.overloadpacket.__name__).strip("_").removeprefix("native_")
