@@ -123,11 +123,6 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
-def compute_dtype(record: Any) -> Any:
-    """Return the dtype that mixed precision gathers a parameter in, or None."""
-    return getattr(record, "param_dtype", None)
-
-
 def shard_offset(weight: Any) -> list[int] | None:
     """Return where this rank's part of a DTensor begins, or None unless that is one block."""
     if (module := sys.modules.get("torch.distributed.tensor")) is None:
@@ -164,7 +159,7 @@ def forward_type(record: Any) -> tuple[torch.device, torch.dtype]:
 
 def copy_fsdp_casts(module: nn.Module, copy: nn.Module) -> None:
     """If FSDP2 manages `module`, cast the inputs and outputs of `copy` as it does."""
-    if not hasattr(type(module), "_get_fsdp_state"):
+    if not is_fsdp_unit(module):
         return
     policy = module._get_fsdp_state()._mp_policy  # type: ignore[operator]
     input_type = policy.param_dtype if policy.cast_forward_inputs else None

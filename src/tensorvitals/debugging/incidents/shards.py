@@ -26,7 +26,7 @@ def shard_placements(model_index: ModelIndex) -> dict[str, ShardPlacement]:
             continue
         if (offset := distributed.shard_offset(weight)) is None:
             return {}
-        dtype = distributed.compute_dtype(records[index]) if index in records else None
+        dtype = distributed.forward_type(records[index])[1] if index in records else None
         placements[ref.name] = placement_of(weight, offset, dtype)
     return placements
 
