@@ -1,8 +1,10 @@
 """A NaN in a step that reads no layers gets the same finding as in a step that reads them."""
 
+import itertools
+
 import pytest
 import torch
-from crossing import cross
+from crossing import slow
 from faulty import BAD_SAMPLE, BAD_STEP, Code, adam, batch, network, unit_length, watch
 from torch import nn
 
@@ -76,11 +78,17 @@ def described(finding):
     return {name: value for name, value in vars(finding).items() if name != "incident"}
 
 
-@cross(
-    fault=list(FAULTS),
-    reader=["as on a device", "at once"],
-    sandbox=["process", "child"],
-    micro_batches=[1, 3],
+CASES = itertools.product(FAULTS, ["as on a device", "at once"], ["process", "child"], [1, 3])
+QUICK = [
+    ("forward", "as on a device", "process", 1),
+    ("backward", "at once", "process", 3),
+    ("loss", "as on a device", "process", 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reader", "sandbox", "micro_batches"),
+    [case if case in QUICK else slow(*case) for case in CASES],
 )
 def test_the_finding_is_that_of_a_step_that_is_read(
     fault, reader, sandbox, micro_batches, monkeypatch, request
@@ -96,6 +104,7 @@ def test_the_finding_is_that_of_a_step_that_is_read(
     assert described(unread) == described(read)
 
 
+@pytest.mark.slow
 def test_each_fault_is_reported_once_and_a_second_one_is_traced_too(without_fork):
     faults = {3: "first", 5: "second", **dict.fromkeys(range(7, 31, 2), "first")}
 
@@ -136,9 +145,9 @@ def test_a_weight_that_the_previous_update_ruined_is_laid_on_that_update(without
 @pytest.mark.parametrize(
     ("fault", "known"),
     [
-        ("forward", "somewhere in the model or its loss (forward)"),
+        slow("forward", "somewhere in the model or its loss (forward)"),
         ("backward", "The last weight with a non-finite gradient is first.weight"),
-        ("input", f"not finite in sample {BAD_SAMPLE}"),
+        slow("input", f"not finite in sample {BAD_SAMPLE}"),
     ],
 )
 def test_without_a_replay_the_finding_says_what_is_known(fault, known):
