@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -74,6 +75,14 @@ def test_a_diagnosis_adds_at_most_a_quarter_to_the_peak_with_its_children(where)
     assert (finding.op, finding.micro_batch, finding.samples) == ("sqrt", 1, [3])
     assert "Skipped the whole model in float64" in finding.message
     assert len(load_file(Path(finding.incident, "weights.safetensors"))) == 102
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["weights", "activations", "vocabulary"])
+def test_the_audit_and_a_diagnosis_add_at_most_a_quarter_whatever_fills_the_memory(job):
+    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/sandbox_memory.py")
+    added = benchmark["measure"](job, "child")
+    assert max(added["audit"], added["nan"]) < 0.25
 
 
 def test_one_micro_batch_is_alive_at_a_time_and_nothing_waits_for_the_collector(without_fork):
