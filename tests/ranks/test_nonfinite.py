@@ -80,7 +80,7 @@ def test_replay_that_needs_a_collective_is_refused_and_the_module_still_named(jo
 def test_nan_under_fsdp_gets_its_op_from_the_module_alone_or_from_every_ranks_shards(tmp_path):
     at_once = ["forward", "backward", "forward-unread", "backward-unread-mixed", "forward-alone"]
     later = ["forward-device-mixed", "backward-device-unread"]
-    job = Job(tmp_path, 2, [f"sharded_replay-{case}" for case in at_once + later])
+    job = Job(tmp_path, 2, [[f"sharded_replay-{case}" for case in at_once + later]])
     for case in at_once + later:
         outcome = job[f"sharded_replay-{case}"]
         phase = case.partition("-")[0]
