@@ -87,3 +87,19 @@ def test_a_cached_frame_is_searched_again_for_another_caller():
         return cache.frames()[0].f_code.co_name
 
     assert [first(), first(), second(), first()] == ["first", "first", "second", "first"]
+
+
+def test_a_healthy_step_records_no_frame_above_the_one_that_calls_backward():
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(1, 2)).sum().backward()
+        [micro_batch] = (
+            run._watcher.listeners.find(IncidentHandler)._frames.micro_batches().values()
+        )
+        optimizer.step()
+        return [record.code.co_name for record in micro_batch.calls[0][1].with_callers()]
+
+    optimizer = adam(model := nn.Linear(2, 2))
+    with watch(model, optimizer) as run:
+        step()
+        assert step() == ["step"]

@@ -122,6 +122,7 @@ class StepFrames:
         # The ids of code objects. Frames above the first that is in both stacks are not recorded.
         self._around_forward: set[int] = set()
         self._around_backward: set[int] = set()
+        self._has_searched = False  # at a forward, since the last backward
         self._at_forward = FrameCache(self._search_at_forward)
         self._at_backward = FrameCache(self._search_at_backward)
         self._rollout_random: dict[str, Any] | None = None
@@ -144,6 +145,8 @@ class StepFrames:
         if self._limit and index < _MAX_MICRO_BATCHES:
             self._backwards.append((index, loss, self._rollout_random, []))
             self._has_trained = True
+            if self._has_searched:
+                self._note_stack_of_backward()
 
     def record_backward(self, index: int) -> None:
         """Record the frames of the running `backward`, unless that has been done."""
@@ -194,6 +197,7 @@ class StepFrames:
         self._room = self._limit
 
     def _search_at_forward(self) -> list[FrameType]:
+        self._has_searched = True
         frames = _frames_up_to(self._around_backward)
         if not self._around_forward.issuperset(codes := [id(frame.f_code) for frame in frames]):
             self._around_forward.update(codes)
@@ -201,11 +205,15 @@ class StepFrames:
         return _with_users_callers(frames)
 
     def _search_at_backward(self) -> list[FrameType]:
+        self._note_stack_of_backward()
+        return _with_users_callers(_frames_up_to(self._around_forward))
+
+    def _note_stack_of_backward(self) -> None:
+        self._has_searched = False
         codes = {id(frame.f_code) for frame in running_frames()}
         if codes != self._around_backward:
             self._around_backward = codes
             self._at_forward.clear()
-        return _with_users_callers(_frames_up_to(self._around_forward))
 
     def _record(self, frames: list[FrameType]) -> _Stack:
         stack = []
