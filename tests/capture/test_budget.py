@@ -112,6 +112,29 @@ def test_a_nan_in_a_small_buffer_is_caught_in_an_unread_step(one_step_in_16):
     assert [alarm[2] for alarm in alarms(recording)] == [45]
 
 
+@pytest.mark.parametrize(("value", "expected"), [(torch.nan, [("warning", 35)]), (1.0, [])])
+def test_validation_is_checked_in_an_unread_step(one_step_in_16, as_on_a_gpu, value, expected):
+    training = Training(linear, optimizer=slowly, data=with_outliers(()))
+    with training.watch(audit=False) as run:
+        training.run(36)
+        with torch.no_grad():
+            training.model(torch.full([2, 4], value))
+        training.run(2)
+    assert [(finding.severity, finding.step) for finding in run.findings] == expected
+    assert all("in the output of the model" in finding.message for finding in run.findings)
+    assert 35 not in steps_with(vitals.load(run.path))
+
+
+def test_an_update_is_not_blamed_for_a_nan_of_an_earlier_unread_step(one_step_in_16):
+    training = Training(linear, optimizer=slowly, data=with_outliers(()))
+    training.model.register_parameter("unused", nn.Parameter(torch.ones(3)))
+    with training.watch(audit=False) as run:
+        training.run(37)
+        training.model.unused.data[0] = torch.nan
+        training.run(13)
+    assert [(f.where, f.phase) for f in run.findings if f.kind == "nonfinite"] == [("unused", None)]
+
+
 def period_of(monkeypatch, width, rows, **options):
     monkeypatch.setattr(watcher, "is_on_device", lambda *_: True)
 
@@ -181,6 +204,15 @@ def test_large_frozen_weights_are_read_with_histograms_and_when_they_change():
     recording = vitals.load(run.path)
     assert steps_with(recording, "weight", "1.weight") == [0, 1, 2, 4, 6, 8, 10, 11]
     assert steps_with(recording, "weight", "0.weight") == list(range(12))
+
+
+def test_a_frozen_weight_that_is_written_through_data_is_read_at_every_step():
+    training = Training(with_large_frozen_layer)
+    with training.watch(audit=False) as run:
+        for _ in range(7):
+            training.run()
+            training.model[1].weight.data.mul_(0.99)
+    assert steps_with(vitals.load(run.path), "weight", "1.weight") == list(range(7))
 
 
 def test_every_1_reads_frozen_weights_at_every_step():

@@ -56,6 +56,7 @@ class ParameterRecorder(StepListener):
         self._choose_series()
         self._updates = WeightUpdates(config, recorder)
         self._at_start: MomentsBatch | None = None  # the weights, as the step began
+        self._weights_read_in = -1  # a step
         self._updating: Tensors = ()
         # Counts of NaN and Inf by index. Some models hold -inf on purpose; only a rise counts.
         self._bad_weights: dict[int, int] | None = None
@@ -65,6 +66,7 @@ class ParameterRecorder(StepListener):
         self._is_small: list[bool] | None = None  # by buffer, until the next step that is read
         self._is_auto = config.settings.budget is not None
         self._frozen: dict[int, tuple[int, int]] = {}  # by index: the id and version last read
+        self._fingerprints: dict[int, int] = {}  # of those, when all were last read
         if "buffer" in self._signals:
             self.reset_buffer_baseline()
 
@@ -72,6 +74,7 @@ class ParameterRecorder(StepListener):
         self._choose_series()
         self._updates.model_changed()
         self._frozen = {}
+        self._fingerprints = {}
         self._is_small = None
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
         backend = self._recorder.backend
@@ -164,6 +167,17 @@ class ParameterRecorder(StepListener):
         if sum(map(_count, frozen.values())) >= _MANY_VALUES:
             self._frozen = {index: (id(w), version_of(w)) for index, w in frozen.items()}
             self._recorder.gap_reasons["frozen weights", None] = _FROZEN
+            self._recorder.after_sync(self._keep_reading_changed)
+
+    def _keep_reading_changed(self) -> None:
+        """Stop skipping weights that are written through `.data`, which no version shows."""
+        if (batch := self._at_start) is None:
+            return
+        earlier = self._fingerprints
+        self._fingerprints = {at: batch[at].fingerprint for at in self._frozen if at < len(batch)}
+        for index, fingerprint in self._fingerprints.items():
+            if earlier.get(index, fingerprint) != fingerprint:
+                del self._frozen[index]
 
     def _without_frozen(self, weights: Tensors) -> Tensors:
         """Leave out the frozen weights that have not changed since they were read."""
@@ -175,6 +189,7 @@ class ParameterRecorder(StepListener):
                 kept[index] = None
             else:
                 self._frozen[index] = now
+                self._fingerprints.pop(index, None)
         return tuple(kept)
 
     def _merge(self, signal: str, batch: MomentsBatch, left_out: Sequence[int] = ()) -> None:
@@ -214,7 +229,9 @@ class ParameterRecorder(StepListener):
             self._bad_at_first = sum(counts.values())
         elif counts:
             last_update = self._recorder.step - record
-            self._report_worse_weights({index: batch[index] for index in counts}, last_update)
+            bad = {index: batch[index] for index in counts}
+            self._report_worse_weights(bad, last_update, self._weights_read_in)
+        self._weights_read_in = self._recorder.step
         if self._bad_weights:
             counts |= _of_unread(self._bad_weights, batch)
         if self._sees_all_weights and sum(counts.values()) <= self._bad_at_first:
@@ -239,7 +256,7 @@ class ParameterRecorder(StepListener):
             # A weight that holds -inf on purpose also gives a NaN difference.
             weights = self._parameters.tensors()
             whole = {index: measure_all((weights[index],))[0] for index in batch.flagged()}
-            self._report_worse_weights(whole, self._recorder.step)
+            self._report_worse_weights(whole, self._recorder.step, self._recorder.step)
 
     def _check_buffers(self, read: DeferredResult[MomentsBatch], record: bool) -> None:
         batch = read()
@@ -259,11 +276,11 @@ class ParameterRecorder(StepListener):
                 self._detector.saw_buffer(ref, moments)
                 return
 
-    def _report_worse_weights(self, weights: dict[int, Moments], step: int) -> None:
+    def _report_worse_weights(self, weights: dict[int, Moments], step: int, read_at: int) -> None:
         known = self._bad_weights or {}
         for index, moments in weights.items():
             if moments.nans + moments.infs > known.get(index, 0):
-                self._detector.saw_weight(self._parameters.refs[index], moments, step)
+                self._detector.saw_weight(self._parameters.refs[index], moments, step, read_at)
                 return
 
     def _chosen(self, tensors: Tensors, signal: str) -> Tensors:

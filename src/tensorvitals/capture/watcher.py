@@ -30,6 +30,7 @@ from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
+from tensorvitals.capture.nonfinite.unread_validation import UnreadValidation
 from tensorvitals.capture.overhead import OverheadMeter
 from tensorvitals.capture.parameters import ParameterRecorder
 from tensorvitals.capture.probes.listener import ProbeListener
@@ -218,6 +219,8 @@ class Watcher:
         latest = self.gradients.latest
         budget = Budget(fraction, model_index, self.recorder, latest, self._first_step)
         self.listeners.extend([budget, self._unread_calls])
+        if "output" in self.config.settings.signals:
+            self.listeners.extend([UnreadValidation(self.recorder, self.detector)])
 
     def report_coverage(self) -> None:
         """Record what is not being recorded, and why."""

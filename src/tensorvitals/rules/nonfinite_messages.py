@@ -133,6 +133,8 @@ def _origin(event: NonFiniteEvent) -> str:
         return f"already in {event.nonfinite_state} ({stage})"
     if phase == "input":
         return f"already in the input of {where or 'the model'} ({stage})"
+    if event.layers_unrecorded and event.mode == "eval":
+        return f"in the output of {where or 'the model'} ({stage})"
     if event.layers_unrecorded:
         return f"somewhere in the model or its loss ({stage})"
     if event.layers_compiled:
@@ -171,6 +173,8 @@ def _evidence(event: NonFiniteEvent) -> str:
     amount = f"{bound}{event.count:,} of {event.size:,} values"
     name = event.seen_in or "the model"
     signal = event.signal
+    if event.layers_unrecorded and event.mode == "eval":
+        return f"{amount} are not finite. Its inputs and layers were not read in this step."
     if event.layers_unrecorded:
         seen = "No layer's output was seen in this step."
         if signal == "weight_grad":

@@ -189,11 +189,11 @@ class NonFiniteDetector(StepListener):
                 origin = forward or evidence.bad_gradient
             self._report_harmful("gradient", origin or evidence.bad_input or own)
 
-    def saw_weight(self, ref: TensorRef, moments: Moments, step: int) -> None:
-        """Note that a weight has more NaN or Inf than it had before the update of `step`."""
+    def saw_weight(self, ref: TensorRef, moments: Moments, step: int, read_at: int) -> None:
+        """Note that a weight has more NaN or Inf after `step` than it had as `read_at` began."""
         if not self.weights_are_nonfinite and not self.step_has_nonfinite:
-            # The phase is unknown, unless the gradient was seen to be finite.
-            phase: Phase | None = "optimizer" if self.gradients_read_at == step else None
+            # The phase is unknown, unless that step's weight and gradient were seen to be finite.
+            phase: Phase | None = "optimizer" if self.gradients_read_at == read_at == step else None
             origin = self._event(phase, ref.name, counts_from_moments(moments))
             self._emit(origin.replace(micro_batch=None, reached="weight"), step)
         self.weights_are_nonfinite = True
@@ -225,6 +225,18 @@ class NonFiniteDetector(StepListener):
             event = event.replace(is_late=True, not_replayed="it ran without no_grad")
         self._emit(event)
         self._listeners.on_eval_nonfinite(call)
+
+    def check_unread_eval_call(self, name: str, output: TensorSummary) -> None:
+        """Report NaN in the output of a validation call whose inputs and layers were not read."""
+        counts = nonfinite_counts(output)
+        if counts is None or not counts.flags & NAN or self.weights_are_nonfinite:
+            return
+        emitted = self._step_evidence().emitted
+        if "eval" not in emitted:
+            emitted.add("eval")
+            event = self._event("forward", name, counts)
+            self._emit(event.replace(mode="eval", reached="output", layers_unrecorded=True))
+            self._listeners.on_eval_nonfinite(None)
 
     def _schedule_harmless_report(self) -> None:
         if self._recorder.is_deferred or self._evidence is not None:
