@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Has the CUDA build of torch, which takes 6 GB. One that exists is used as it is.
+CUDA_VENV ?= .venv/cuda
+CUDA_TORCH ?= 2.14.1
+ON_NULL_GPU := tests/null_gpu/run $(CUDA_VENV)/bin/python
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # uv is several times faster, but does not read pip's settings, such as a private index.
 install = $(BIN)/uv pip install --quiet --python .venv --reinstall-package tensorvitals $(1) \
@@ -17,6 +21,7 @@ C_SOURCES := setup.py $(shell find src -name '*.[ch]')
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-fast test test-full lint quick-lint setup docs bench clean
+.PHONY: test-cuda-sim bench-cuda-sim
 
 demo: .venv/built
 	$(BIN)/tensorvitals demo
@@ -30,6 +35,11 @@ test: quick-lint
 
 test-full: quick-lint
 	@.ci/with-mypy env $(PYTEST) -n 3 -m "slow or not slow"
+	@if [ "$$(uname)" = Linux ]; then $(MAKE) --no-print-directory test-cuda-sim; fi
+
+test-cuda-sim: .venv/built $(CUDA_VENV)/bin/pytest
+	$(ON_NULL_GPU) -m pytest tests/null_gpu
+	$(ON_NULL_GPU) -m pytest -p null_gpu.emulation tests/cuda
 
 lint: quick-lint
 	$(BIN)/mypy
@@ -50,6 +60,9 @@ docs: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cuda-sim: .venv/built $(CUDA_VENV)/bin/pytest
+	$(ON_NULL_GPU) -m benchmarks.gpu_counts $(ARGS)
 
 clean:
 	rm -rf .venv node_modules build src/*.egg-info
@@ -78,6 +91,13 @@ clean:
 	$(PIP) --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
 	$(COMPILE)
 	touch .venv/built $@
+
+$(CUDA_VENV)/bin/pytest:
+	@echo "Installing the CUDA build of torch into $(CUDA_VENV), which takes a few minutes."
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile torch==$(CUDA_TORCH) --editable . \
+		hypothesis peft transformers
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile pytest
 
 node_modules/installed: package.json
 	.ci/install-tools
