@@ -218,6 +218,8 @@ def _triton_only_where_it_is_tested(request, monkeypatch):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning"))  # NumPy meets NaN
+        # Triton 3.3's interpreter does this, so it also needs a NumPy before 2.3.
+        item.add_marker(pytest.mark.filterwarnings("ignore:Conversion of an array with ndim > 0"))
         for part, reason in SKIPPED_TESTS.items():
             if part in item.name:
                 item.add_marker(pytest.mark.skip(reason=reason))
