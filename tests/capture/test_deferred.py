@@ -264,3 +264,16 @@ def test_a_learning_rate_and_a_loss_scale_that_are_tensors_are_read_with_the_res
     assert scales[:2] == [2.0**20, 2.0**19]
     assert column(recording.metrics("optimizer/lr/0"), "value") == [0.25] * 8
     assert math.isfinite(series(recording, "optimizer/grad_norm")[-1][1])
+
+
+def test_logging_starts_no_copy_while_a_cuda_graph_is_captured(copies, monkeypatch):
+    training = Training()
+    with training.watch(audit=False) as run:
+        training.run(1)
+        monkeypatch.setattr("tensorvitals.capture.backends._MAX_SECONDS", -1.0)
+        counts = [len(copies)]
+        for is_capturing in (lambda: True, lambda: False):
+            monkeypatch.setattr("tensorvitals.capture.backends.is_capturing", is_capturing)
+            run.log(score=torch.ones(()))
+            counts.append(len(copies))
+    assert counts[0] == counts[1] < counts[2]

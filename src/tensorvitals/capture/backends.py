@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,6 +36,7 @@ Stage = Callable[..., object]
 # Limits for a step that does not end: a long validation pass, or an optimizer that is not seen.
 _MAX_WAITING = 20_000
 _MAX_SECONDS = 10.0
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +65,11 @@ Number = float | OnDevice
 def is_remote(tensor: Tensor) -> bool:
     """Return whether reading the tensor means waiting for a device."""
     return not (tensor.is_cpu or tensor.is_meta)
+
+
+def is_capturing() -> bool:
+    """Return whether the user is capturing a CUDA graph, which must not include statistics."""
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def for_ops(number: Number) -> Tensor | float:
@@ -250,7 +257,9 @@ class AsyncBackend:
 
     def sync_if_overdue(self) -> None:
         """If no sync has happened for long, start one, without waiting for the device."""
-        if len(self._stages) > _MAX_WAITING or time.monotonic() - self._sent_at > _MAX_SECONDS:
+        is_old = time.monotonic() - self._sent_at > _MAX_SECONDS
+        # Querying an event would invalidate the user's capture.
+        if (is_old or len(self._stages) > _MAX_WAITING) and not is_capturing():
             self.sync_without_waiting()
 
     def sync_without_waiting(self) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
 from tensorvitals.capture.autograd.forward_nodes import ForwardNodeRanges
-from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number
+from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number, is_capturing
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.eval_mode_calls import EvalModeCalls, PendingCall
 from tensorvitals.capture.hooks.call_stack import (
@@ -22,7 +22,6 @@ from tensorvitals.capture.hooks.call_stack import (
     ModuleCallStack,
 )
 from tensorvitals.capture.hooks.optimizer import OptimizerHook, unwrap
-from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.listener import Listeners
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector

@@ -11,6 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.clocks import (
     BACKWARD,
     DATA,
@@ -22,7 +23,6 @@ from tensorvitals.capture.clocks import (
 )
 from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
-from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder

@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.hooks.call_stack import is_running
-from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple

@@ -43,9 +43,7 @@ class GradientHook:
 
     def follow(self, tensor: Tensor, record: Record | None = None) -> None:
         """Have the tensor's gradient passed to `record`, by default `self.record`."""
-        if has_gradient_hooks(
-            tensor
-        ):  # the user's hook may change it in place, between two of ours
+        if has_gradient_hooks(tensor):  # one may change it in place, between two of ours
             self._recorder.accumulator.gradients_may_change = True
         node = tensor.grad_fn
         if node is None:

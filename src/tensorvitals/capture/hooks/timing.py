@@ -7,9 +7,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tensorvitals import torch_internals
 from tensorvitals.capture import parallel
+from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.hooks.hidden import HiddenHook
-from tensorvitals.capture.hooks.torch_patches import is_capturing
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_machine import StepMachine

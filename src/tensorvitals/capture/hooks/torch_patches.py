@@ -16,6 +16,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.hooks.hidden import has_users_hooks
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
@@ -23,8 +24,6 @@ from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.weak import WeakSet
 from tensorvitals.torch_internals import COMPILED_CALL, backward_id, distributed, dynamo, loaders
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
-
-_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 class PatchTarget(Protocol):
@@ -37,11 +36,6 @@ class PatchTarget(Protocol):
 _watchers: list[weakref.ref[PatchTarget]] = []
 _compiled_in_place = WeakSet[nn.Module]()
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}
-
-
-def is_capturing() -> bool:
-    """Return whether the user is capturing a CUDA graph, which must not include statistics."""
-    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def listen(watcher: PatchTarget, model: nn.Module) -> None:
@@ -279,7 +273,7 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step
     yield GradScaler, "update", _wrap_update
-    if _HAS_CUDA:
+    if torch.backends.cuda.is_built():
         # No hook runs in a CUDA graph, and torch refuses to graph a module that has hooks.
         yield torch.cuda.CUDAGraph, "replay", _wrap_graph_replay
         yield torch.cuda, "make_graphed_callables", _wrap_graphing
