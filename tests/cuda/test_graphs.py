@@ -104,6 +104,16 @@ def test_a_graph_without_the_update_is_no_step_of_its_own(tmp_path, capsys):
     assert "whole steps" not in capsys.readouterr().err
 
 
+def test_logging_inside_a_capture_warns_and_does_not_end_the_script(tmp_path):
+    training = GraphedTraining()
+    value = torch.ones((), device="cuda")
+    with vitals.watch(training.model, dir=tmp_path) as run:
+        with pytest.warns(match="replay"), torch.cuda.graph(training.graph):
+            run.log(score=value * 2)
+        run.log(score=value)
+    assert vitals.load(run.path).metrics("score")["value"].to_pylist() == [1]
+
+
 def test_numbers_logged_outside_any_step_do_not_pile_up(tmp_path, monkeypatch):
     monkeypatch.setattr("tensorvitals.capture.backends._MAX_WAITING", 10)
     model = nn.Linear(4, 4).cuda()

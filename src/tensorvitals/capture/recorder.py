@@ -17,6 +17,7 @@ from tensorvitals.capture.backends import (
     TensorSummary,
     as_scale,
     for_ops,
+    is_capturing,
 )
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.capture.histograms import HistogramCollector
@@ -105,6 +106,9 @@ class Recorder:
             self.backend.after_sync(lambda: self.sink.add_metric(step, name, float(number)))
         else:
             self.sink.add_metric(step, name, float(number))
+
+    def is_capturing_graph(self) -> bool:
+        return is_capturing()
 
     def read_logged(self, tensor: Tensor) -> Number:
         """Read a tensor of one value for `run.log`: on a device, with the rest of the step."""

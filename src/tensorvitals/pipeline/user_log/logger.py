@@ -32,6 +32,7 @@ class TensorReader(Protocol):
 
     is_deferred: bool
 
+    def is_capturing_graph(self) -> bool: ...
     def read_logged(self, tensor: Any) -> SupportsFloat: ...
     def after_sync(self, stage: Callable[..., object], *args: Any) -> None: ...
 
@@ -55,6 +56,12 @@ class UserLogger:
     def log(self, given: Mapping[Any, Any], step: int | None, capture: TensorReader | None) -> None:
         now = time.time()
         is_deferred = capture is not None and capture.is_deferred
+        if is_deferred and capture is not None and capture.is_capturing_graph():
+            warn(
+                "nothing is logged inside the capture of a CUDA graph, where no value is computed. "
+                "Call log after each replay."
+            )
+            return
         read = _item if capture is None else capture.read_logged
         entry = (None if is_deferred else plain_numbers(given, read)) or classify_values(
             given, read
