@@ -141,6 +141,8 @@ def test_full_updates_match_float64_for_weights_of_mixed_types(has_kernel, monke
             exact = exact_stats(weight.detach().double() - before[index])
             ours = batch[index]
             assert (ours.size, ours.zeros) == (exact["count"], exact["zeros"])
+            change = weight.detach().float() - before[index].float()
+            assert ours.fingerprint == measure_all((change,))[0].fingerprint
             assert (ours.squares / ours.size) ** 0.5 == pytest.approx(exact["rms"], rel=1e-5)
 
 

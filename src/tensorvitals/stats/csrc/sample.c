@@ -1,9 +1,5 @@
 #include "sample.h"
 
-#include "torch_abi.h"
-
-#define VALUES_PER_THREAD (128 * 1024)
-
 /* One run from each of SAMPLE_RUNS equal stretches, placed at random in it so that the sample
  * does not fall on the same few columns of a matrix. */
 static inline void copy_runs(Values weight, int64_t run_bytes, char *out)
@@ -51,45 +47,4 @@ Moments measure_change(Values weight, const char *before)
         for (int64_t i = 0; i < count; i++) change[i] = (float)(wide_after[i] - wide_before[i]);
     }
     return measure((Values){(const char *)change, count, F32});
-}
-
-typedef struct {
-    Values weight;
-    char *copy;
-    int64_t shares;
-} CopyJob;
-
-static void copy_shares(int64_t begin, int64_t end, void *context)
-{
-    CopyJob *job = context;
-    int64_t first = job->weight.count * begin / job->shares;
-    int64_t last = job->weight.count * end / job->shares;
-    memcpy(job->copy + 4 * first, job->weight.data + 4 * first, (size_t)(4 * (last - first)));
-}
-
-static void subtract_shares(int64_t begin, int64_t end, void *context)
-{
-    CopyJob *job = context;
-    const char *restrict weight = job->weight.data;
-    char *restrict copy = job->copy;
-    int64_t last = job->weight.count * end / job->shares;
-    for (int64_t i = job->weight.count * begin / job->shares; i < last; i++) {
-        float change = LOAD(float, weight + 4 * i) - LOAD(float, copy + 4 * i);
-        memcpy(copy + 4 * i, &change, 4);
-    }
-}
-
-static void for_all_values(Task *task, Values weight, char *copy)
-{
-    int64_t wanted = weight.count / VALUES_PER_THREAD;
-    CopyJob job = {weight, copy, wanted > 1 ? usable_threads(wanted) : 1};
-    run_in_parallel(job.shares, task, &job);
-}
-
-void copy_values(Values weight, char *out) { for_all_values(copy_shares, weight, out); }
-
-Moments measure_difference(Values weight, char *copy)
-{
-    for_all_values(subtract_shares, weight, copy);
-    return measure((Values){copy, weight.count, F32});
 }

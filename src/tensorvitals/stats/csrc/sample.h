@@ -1,5 +1,4 @@
-/* A fixed sample or a full copy of a weight, for the size of its update. updates.py picks the same
- * positions. */
+/* A fixed sample of a weight, for the size of its update. updates.py picks the same positions. */
 #pragma once
 
 #include "scan.h"
@@ -18,7 +17,3 @@ void take_sample(Values weight, char *out);
 
 /* The statistics of how far the sample has moved since `before` was taken. */
 Moments measure_change(Values weight, const char *before);
-
-/* The same for all the values of a float32 weight. The difference is written over the copy. */
-void copy_values(Values weight, char *out);
-Moments measure_difference(Values weight, char *copy);

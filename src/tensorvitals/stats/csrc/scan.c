@@ -50,49 +50,77 @@ void init_scan(void)
         choose_instruction_set("portable");
 }
 
-static Moments scan_blocks(Values values, int64_t first_block, int64_t blocks)
+/* Joins `part`, which starts at block `first_block` of its tensor, into `out`. */
+static void scan_part(Values part, int64_t first_block, Moments *out)
 {
-    Moments moments = NO_MOMENTS;
-    int64_t per_block = BLOCK_BYTES / ITEM_SIZE[values.dtype];
 #ifdef __x86_64__
     /* Subnormal inputs count even after torch.set_flush_denormal(True). Subnormal squares are
      * flushed, since they matter to no sum that we keep and stall Intel processors. */
     unsigned users_mode = _mm_getcsr();
     _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON);
 #endif
-    chosen.scan(slice(values, first_block * per_block, blocks * per_block), first_block, &moments);
+    chosen.scan(part, first_block, out);
 #ifdef __x86_64__
     _mm_setcsr(users_mode);
 #endif
-    return moments;
 }
 
+/* `copy` is that of the same values. Each tile of differences goes to its start, and is scanned
+ * there while it is in the first cache. */
+static void scan_difference(Values part, char *copy, int64_t first_block, Moments *out)
+{
+    enum { TILE_BLOCKS = 4, TILE = TILE_BLOCKS * BLOCK_BYTES / 4 };
+    for (int64_t first = 0; first < part.count; first += TILE, first_block += TILE_BLOCKS) {
+        Values now = slice(part, first, TILE);
+        for (int64_t i = 0; i < now.count; i++) {
+            float change = LOAD(float, now.data + 4 * i) - LOAD(float, copy + 4 * (first + i));
+            memcpy(copy + 4 * i, &change, 4);
+        }
+        scan_part((Values){copy, now.count, F32}, first_block, out);
+    }
+}
+
+typedef enum { SCAN_VALUES, COPY_VALUES, SCAN_DIFFERENCE } Work;
+
 typedef struct {
+    Work work;
     Values values;
+    char *copy;
     int64_t blocks, shares;
     Moments results[MAX_THREADS];
 } Job;
 
-static void scan_shares(int64_t begin, int64_t end, void *context)
+static void do_shares(int64_t begin, int64_t end, void *context)
 {
     Job *job = context;
+    int64_t item = ITEM_SIZE[job->values.dtype], per_block = BLOCK_BYTES / item;
     for (int64_t share = begin; share < end; share++) {
         int64_t first = job->blocks * share / job->shares;
         int64_t last = job->blocks * (share + 1) / job->shares;
-        job->results[share] = scan_blocks(job->values, first, last - first);
+        Values part = slice(job->values, first * per_block, (last - first) * per_block);
+        Moments moments = NO_MOMENTS;
+        if (job->work == SCAN_VALUES)
+            scan_part(part, first, &moments);
+        else if (job->work == COPY_VALUES)
+            memcpy(job->copy + first * BLOCK_BYTES, part.data, (size_t)(part.count * item));
+        else
+            scan_difference(part, job->copy + first * BLOCK_BYTES, first, &moments);
+        job->results[share] = moments;
     }
 }
 
-Moments measure(Values values)
+static Moments run_job(Work work, Values values, char *copy)
 {
     int64_t size = values.count * ITEM_SIZE[values.dtype];
     Job job;
+    job.work = work;
     job.values = values;
+    job.copy = copy;
     job.blocks = (size + BLOCK_BYTES - 1) / BLOCK_BYTES;
     job.shares = job.blocks / BLOCKS_PER_THREAD;
     if (job.shares > MAX_THREADS) job.shares = MAX_THREADS;
     job.shares = job.shares > 1 ? usable_threads(job.shares) : 1;
-    if (size) run_in_parallel(job.shares, scan_shares, &job);
+    if (size) run_in_parallel(job.shares, do_shares, &job);
 
     Moments moments = NO_MOMENTS;
     for (int64_t share = 0; size && share < job.shares; share++)
@@ -100,6 +128,15 @@ Moments measure(Values values)
     moments.calls = 1;
     moments.fingerprint += mix((uint64_t)size);
     return moments;
+}
+
+Moments measure(Values values) { return run_job(SCAN_VALUES, values, NULL); }
+
+void copy_values(Values values, char *copy) { run_job(COPY_VALUES, values, copy); }
+
+Moments measure_difference(Values values, char *copy)
+{
+    return run_job(SCAN_DIFFERENCE, values, copy);
 }
 
 void count_bins(Values values, double scale, int64_t *counts)

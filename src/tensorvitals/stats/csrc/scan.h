@@ -21,6 +21,10 @@ bool choose_instruction_set(const char *name);
 
 Moments measure(Values values);
 
+/* For float32: takes a copy, and later measures `values` minus that copy, which it overwrites. */
+void copy_values(Values values, char *copy);
+Moments measure_difference(Values values, char *copy);
+
 /* Adds to HISTOGRAM_BINS counts. Zeros, NaNs and Infs are left out. */
 #define HISTOGRAM_BINS 2048
 void count_bins(Values values, double scale, int64_t *counts);
