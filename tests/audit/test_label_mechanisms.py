@@ -266,6 +266,16 @@ def one_padding_token_and_no_mask():
     return on_texts(Model(pad_token_id=PAD), texts)
 
 
+@case(END_NOTE, False, is_slow=False)
+@case(END, True)
+def masked_token_in_the_last_place(is_declared_end):
+    def texts():
+        ids = words().masked_fill(PLACE == LENGTH - 1, EOS)
+        return ids, None, ids != EOS
+
+    return on_texts(Model(**DECLARED) if is_declared_end else Model(), texts)
+
+
 @case(END)
 def end_token_masked_by_id_under_left_padding():
     def texts():

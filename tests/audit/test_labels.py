@@ -164,6 +164,22 @@ def test_a_head_for_later_tokens_beside_one_for_the_next_is_not_reported(tmp_pat
     assert found(train(model, loss_of, tmp_path, 3)) == []
 
 
+@pytest.mark.parametrize("period", slow_after(1, [4, 16, 100]))
+def test_steps_may_alternate_between_offsets(period, tmp_path):
+    model = Model()
+    offsets = iter(1 if step % period == 0 else 2 for step in range(1, 99))
+    optimizer = torch.optim.Adam(model.parameters())
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False) as run:
+        for _ in range(min(period + 2, 18)):
+            optimizer.zero_grad()
+            loss_at(next(offsets), model(ids := words()), ids).backward()
+            optimizer.step()
+        early = [(f.severity, f.step) for f in run.findings]
+
+    assert early == [("warning", 1)] * (period == 100)
+    assert len(run.findings) == len(early)
+
+
 def test_a_head_for_later_tokens_on_a_frozen_model_is_a_note(tmp_path):
     model = Model().requires_grad_(False)
     model.later = nn.Linear(WORDS, WORDS)

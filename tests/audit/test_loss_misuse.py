@@ -268,6 +268,13 @@ def test_one_batch_without_negatives_is_not_a_misuse(tmp_path):
     assert training(tmp_path, model, loss, 5) == []
 
 
+@pytest.mark.parametrize(("last", "severity"), [(nn.Softmax(1), "note"), (nn.ReLU(), "warning")])
+def test_nll_loss_on_probabilities_may_be_an_expected_accuracy(tmp_path, last, severity):
+    model = nn.Sequential(nn.Linear(3, CLASSES), last)
+    loss = lambda _: 1 + F.nll_loss(model(torch.randn(ROWS, 3)), LABELS)  # noqa: E731
+    assert [f.severity for f in training(tmp_path, model, loss, 2)] == [severity]
+
+
 def test_targets_that_may_be_weights_give_a_note(tmp_path):
     model = nn.Linear(3, CLASSES)
     loss = lambda _: F.cross_entropy(model(torch.randn(ROWS, 3)), 2 * SOFT)  # noqa: E731

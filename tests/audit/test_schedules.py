@@ -17,14 +17,14 @@ from tensorvitals.rules.engine.runner import RuleRunner
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
 
-def judge(rates, steps=400, first=0):
-    """Run the rule on the rates alone. `rates(step)` gives one, or one for each group."""
+def judge(rates, steps=400, first=0, loss=lambda step: 2.0):
+    """Run the rule on the rates and a loss. `rates(step)` gives one, or one for each group."""
     found = []
     runner = RuleRunner([BadSchedule()], [], found.append)
     for step in range(first, first + steps):
         values = rates(step) if isinstance(rates(step), tuple) else (rates(step),)
         names = tuple(f"optimizer/lr/{group}" for group in range(len(values)))
-        runner.add_metrics(MetricsRecord(step, 0.0, names, values))
+        runner.add_metrics(MetricsRecord(step, 0.0, (*names, "loss"), (*values, loss(step))))
         runner.step_ends(step, is_last=step == first + steps - 1)
     return found
 
@@ -42,8 +42,6 @@ FAULTY = {
     "exponential, in epochs": (lambda i: 0.9**i, "ran out", 66),
     "vanishes in a third of the run": (lambda i: 0.94**i, "ran out", 112),
     "down to a tenth, in epochs": (lambda i: max(0.1, cosine(min(i / 20, 1))), "ran out", 16),
-    "cosine, in epochs": (lambda i: cosine(i / 10), "swings", 10),
-    "cosine after a warm-up": (lambda i: i / 5 if i < 5 else cosine((i - 5) / 30), "swings", 35),
     "never leaves zero": (lambda i: 0.0, "never rose", 0),
 }
 HEALTHY = {
@@ -64,7 +62,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_the_rates_alone_show_a_fault(name):
+def test_the_rates_show_a_fault_while_the_loss_stalls(name):
     rates, words, step = FAULTY[name]
     (finding,) = judge(rates)
     assert (finding.severity, finding.step) == ("warning", step)
@@ -74,6 +72,20 @@ def test_the_rates_alone_show_a_fault(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_schedule_gives_no_finding(name):
     assert judge(HEALTHY[name]) == []
+
+
+CHOICES = {
+    "cosine cycles": lambda i: 0.1 + 0.9 * cosine(i / 20),
+    "cosine cycles to zero, after a warm-up": lambda i: i / 5 if i < 5 else cosine((i - 5) / 30),
+    "an early floor": lambda i: max(0.1, 1 - i / 15),
+    "an early and low floor": lambda i: max(0.01, 1 - i / 15),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_what_may_be_a_choice_is_a_note_while_the_loss_falls(name):
+    found = judge(CHOICES[name], loss=lambda step: 0.5 + 1.5 * 0.95**step)
+    assert [finding.severity for finding in found] == ["note"]
 
 
 def test_a_phase_of_ascent_is_a_note():
@@ -139,11 +151,23 @@ def anneal(length):
     return lambda optimizer: schedulers.CosineAnnealingLR(optimizer, length)
 
 
+def warm_up_then_anneal(optimizer):
+    parts = [schedulers.LinearLR(optimizer, total_iters=5), anneal(12)(optimizer)]
+    return schedulers.SequentialLR(optimizer, parts, [5])
+
+
+def by_hand(factor):
+    return lambda optimizer: schedulers.LambdaLR(optimizer, factor)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "calls", "steps", "severity", "words"),
     [
         (anneal(40), lambda i: 4, 40, "warning", "advances by 4"),
+        (anneal(10), lambda i: 1, 80, "warning", "ended at step 10, and swings"),
+        (warm_up_then_anneal, lambda i: 1, 90, "warning", "ended at step 17, and swings"),
+        (by_hand(lambda i: cosine(i / 10)), lambda i: 1, 80, "note", "swings"),
         (anneal(160), lambda i: 4, 40, "note", "will last 40 updates"),
         (warm_up(200), lambda i: i % 20 == 0, 100, "warning", "once in 20 steps"),
         (warm_up(200), lambda i: 0, 100, "warning", "never stepped"),

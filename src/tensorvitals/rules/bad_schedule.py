@@ -10,7 +10,7 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.engine.block import Block, Floats
-from tensorvitals.rules.engine.loss_trend import CONVERGED, SLOW, STALLED
+from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.schedule_shapes import cosine_rises, find_floor, find_stairs
@@ -56,7 +56,8 @@ class BadSchedule(Rule):
 
     Too often, the rate reaches 0 or its floor early and stays, or a cosine swings back up. Too
     rarely, the warm-up does not end. Warm restarts, cyclic rates, and one group with a negative
-    rate beside others are not reported.
+    rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
+    that declares no length, and an early floor above 0 while the loss falls.
 
     Args:
         steps: The minimum number of steps for which the rate must stay at or near its lowest.
@@ -120,12 +121,15 @@ class BadSchedule(Rule):
         rises = [] if is_within_length else cosine_rises(rates)
         if len(rises) >= (self.swings if pace == 1 else 1):
             since = steps[rises[0].start]
+            # A hand-written cosine may be meant to cycle.
+            is_fault = pace > 1 or schedule.setting("has_end")
             return self._describe(
                 since,
                 f"The cosine schedule ended at step {since}, and swings back up",
                 f"The rate has climbed back to {rates[rises[-1].stop]:.3g} along the same curve, "
                 f"{counted(len(rises), 'time')} in {len(rates):,} steps.{paced}",
                 advice,
+                "warning" if is_fault else "note",
             )
         # A resumed run may begin at the very end of its decay.
         if steps[0] > 1 or (floor := find_floor(rates)) is None:
@@ -140,7 +144,9 @@ class BadSchedule(Rule):
         # One or two drops to a usable rate are stages.
         if not is_early or (floor.drops < (2 if is_deep else 4) and rates[-1] > 0):
             return None
-        is_fault = pace > 1 or (floor.since <= _MAX_EPOCHS and block.progress.state != CONVERGED)
+        # An early floor may be a choice, so the loss must show that it is too low.
+        is_too_low = block.progress.state in ((SLOW, STALLED) if is_deep else (STALLED,))
+        is_fault = pace > 1 or (floor.since <= _MAX_EPOCHS and is_too_low)
         is_fault = is_fault or rates[-1] <= 1e-6 * floor.peak
         # A rate that answers to a metric may rightly end at its floor.
         has_risen = (np.diff(rates[int(rates.argmax()) :]) > 0).any()

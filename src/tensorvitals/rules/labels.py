@@ -28,7 +28,7 @@ class _Reported:
         self._reported: dict[str, tuple[int, str]] = {}  # the step and severity, by problem
 
     def step_if_new(self, fact: Fact, severity: str) -> int | None:
-        step, earlier = self._reported.get(fact.kind, (fact.step, None))
+        step, earlier = self._reported.get(fact.kind, (fact.data.get("since", fact.step), None))
         if earlier in (severity, "warning"):
             return None
         self._reported[fact.kind] = step, severity
@@ -41,7 +41,8 @@ class LabelShift(Rule):
     Labels that are shifted twice, or along the batch, are an alarm. So are labels that are not
     shifted or shifted the wrong way, if the model is causal and each token has a direct path to its
     own logits. Masked language models, autoencoders and heads for later tokens beside one for the
-    next are not reported.
+    next are not reported. Since steps may alternate between offsets, labels that skip tokens are
+    reported only after 16 steps, or when the run ends.
 
     Args:
         labels: The number of labels that must show the offset.
@@ -211,7 +212,10 @@ def _end_token_severity(seen: Evidence) -> str | None:
     if seen["follows_one_token"]:
         return None  # it follows the real end token, as a newline does in a chat template
     if seen["place"] == "last":
-        return "warning" if seen["count"] >= 0.9 * seen["rows"] else None
+        if seen["count"] < 0.9 * seen["rows"]:
+            return None
+        # If it marks no text's length, it may only fill the place that the shift leaves over.
+        return "note" if seen.get("is_in_full_rows") else "warning"
     return "note" if seen["place"] == "between_labels" else None
 
 

@@ -31,6 +31,13 @@ _MISUSES = {
         "Its input comes straight from {source}, with no log_softmax between.",
         "give the logits to cross_entropy, or end the model with log_softmax.",
     ),
+    "nll_of_probabilities": (
+        "nll_loss is given probabilities, and not their logarithms",
+        "That maximises the expected accuracy, as a mean absolute error does. It is not "
+        "cross-entropy, and confident mistakes get almost no gradient.",
+        "unless that is intended, give the logits to cross_entropy, or end the model with "
+        "log_softmax.",
+    ),
     "ctc_without_log": (
         "ctc_loss is not given log-probabilities",
         "Its input comes straight from {source}, with no log_softmax between.",
@@ -121,7 +128,7 @@ _MISUSES = {
         "give predictions and targets the same shape, with squeeze(1) or unsqueeze(1).",
     ),
 }
-_MAY_BE_INTENDED = {"soft_targets_sum"}
+_MAY_BE_INTENDED = {"nll_of_probabilities", "soft_targets_sum"}
 
 
 class LossMisuse(Rule):

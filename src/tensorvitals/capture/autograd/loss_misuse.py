@@ -34,7 +34,10 @@ _WRONG_SOURCES = {
     },
     "LogSigmoid": {"Sigmoid": "sigmoid_twice"},
     "SoftMarginLoss": dict.fromkeys(("Relu", "Sigmoid", "Softmax"), "never_negative"),
-    **dict.fromkeys(_NLL_LOSSES, dict.fromkeys(_NOT_LOGARITHMS, "nll_without_log")),
+    **dict.fromkeys(
+        _NLL_LOSSES,
+        dict.fromkeys(_NOT_LOGARITHMS, "nll_without_log") | {"Softmax": "nll_of_probabilities"},
+    ),
     **dict.fromkeys(_CTC_LOSSES, dict.fromkeys(_NOT_LOGARITHMS, "ctc_without_log")),
 }
 _PAIRED_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})

@@ -96,6 +96,7 @@ class ScheduleTracker(StepListener):
             "base_rate": max((base for base in bases if isinstance(base, int | float)), default=0),
             "position": position_of(schedulers),
             "length": length_of(schedulers),
+            "has_end": any(length_of([part]) for part in schedulers),
             "follows_metric": any("patience" in state for state in schedulers),
             "is_finished": is_finished,
             "is_first_epoch": self._is_first_epoch(hook),

@@ -27,6 +27,7 @@ class EndTokenCounts:
         self._last_labels: Counter[int] = Counter()  # of each span
         self._pads: set[int] = set()
         self._first_tokens: Counter[int] = Counter()
+        self._in_padded_rows: set[int] = set()
         self._places: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._predecessors: defaultdict[int, Counter[int]] = defaultdict(Counter)
 
@@ -61,6 +62,8 @@ class EndTokenCounts:
             else:
                 place = "between_labels" if is_label[row, at + 1] else "before_prompt"
             self._places[token][place] += 1
+            if not real[row].all():
+                self._in_padded_rows.add(token)
             self._predecessors[token][int(ids[row, before])] += 1
 
     def trained_end(self, special: SpecialIds) -> int | None:
@@ -98,6 +101,7 @@ class EndTokenCounts:
             "span_ends": self.span_ends,
             "is_declared_end": is_end,
             "is_padding_id": token in self._pads,
+            "is_in_full_rows": token not in self._in_padded_rows,
             "starts_rows": self._first_tokens[token] >= 0.9 * self._first_tokens.total(),
             "follows_one_token": has_same_previous,
             # As a chat template's end of turn, which is a label nowhere else.

@@ -25,6 +25,7 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _MAX_FACTS = 24  # of one kind
 _MAX_STEPS = 64  # whose tokens are counted
 _EAGER_STEPS = 10  # of the run, all of which are inspected while there is a suspicion
+_ALTERNATING_STEPS = 16  # that must all skip the next token, since steps may take turns
 _MIN_PADDED = 16  # positions, from which labels there would be reported
 _MAX_EMBEDDINGS = 4
 
@@ -52,10 +53,13 @@ class LabelChecks(StepListener):
         self._reads_path = False  # in this step
         self._calls = ModuleCalls()
         self._path: CopyPath | None = None
+        self._skipping: dict[str, Any] | None = None  # evidence that is held back
 
     def before_step(self, step: Step) -> None:
         self._steps += 1
-        if self._emitted and self._steps <= _EAGER_STEPS and step.recorded:
+        if self._steps > 2 * _ALTERNATING_STEPS or not step.recorded:
+            return
+        if self._skipping or (self._emitted and self._steps <= _EAGER_STEPS):
             step.inspects_loss = True
 
     def on_step_begin(self, step: Step) -> None:
@@ -98,6 +102,9 @@ class LabelChecks(StepListener):
             self._calls = ModuleCalls()
             self._path = None
 
+    def before_close(self, step: Step, error: BaseException | None) -> None:
+        self._recorder.after_sync(lambda: self._emit(LABEL_OFFSET, step.number, self._skipping))
+
     def _check(self, step: int, seen: list[Supervision], path: CopyPath | None) -> None:
         sequences = [one for one in seen if one.tokens is not None]
         if sequences and self._counted_steps < _MAX_STEPS:
@@ -120,7 +127,7 @@ class LabelChecks(StepListener):
         elif (latest := self._shifts.latest) is not None:
             is_extra_head = not latest.is_head_frozen and latest.classes is not None
             is_extra_head &= self._heads.has_frozen_head(latest.classes or 0, latest.head)
-            self._emit(LABEL_OFFSET, step, self._shifts.evidence(is_extra_head))
+            self._emit_offset(step, self._shifts.evidence(is_extra_head))
         if evidence := self._ends.evidence(special):
             self._emit(END_TOKEN, step, evidence | {"head": sequences[0].head or ""})
         self._emit(PADDING_TARGETS, step, self._padding.evidence())
@@ -131,6 +138,16 @@ class LabelChecks(StepListener):
             self._recorder.after_sync(
                 lambda: self._emit(FROZEN_ROWS, step, self._frozen.evidence())
             )
+
+    def _emit_offset(self, step: int, evidence: dict[str, Any] | None) -> None:
+        held = self._skipping
+        self._skipping = None
+        if evidence and evidence["offset"] > 0:
+            evidence["since"] = held["since"] if held else step
+            if self._counted_steps < _ALTERNATING_STEPS and self._steps < 2 * _ALTERNATING_STEPS:
+                self._skipping = evidence
+                return
+        self._emit(LABEL_OFFSET, step, evidence)
 
     def _emit(self, kind: str, step: int, evidence: dict[str, Any] | None) -> None:
         if evidence is not None and self._emitted[kind] < _MAX_FACTS:
