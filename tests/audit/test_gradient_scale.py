@@ -84,6 +84,41 @@ def summed(t):
     t.update()
 
 
+def means_in_one_backward(t):
+    (sum(map(t.loss, t.uneven())) / PARTS).backward()
+    t.update()
+
+
+def tokens_in_one_backward(t):
+    (sum(t.loss(batch, reduction="sum") for batch in t.uneven()) / 64).backward()
+    t.update()
+
+
+def divided_by_the_running_count(t):
+    for count in range(1, PARTS + 1):
+        (t.loss() / count).backward()
+    t.update()
+
+
+def only_the_last_divided(t):
+    for _ in range(PARTS - 1):
+        t.loss().backward()
+    (t.loss() / PARTS).backward()
+    t.update()
+
+
+def weighted_sources(t):
+    for weight in (1.0, 0.5, 0.25, 0.1):
+        (weight * t.loss()).backward()
+    t.update()
+
+
+def short_last_micro_batch(t):
+    for length in (8, 8, 8, 2):
+        (t.loss(t.batch(length), reduction="sum") / 52).backward()
+    t.update()
+
+
 def divided_twice(t):
     for _ in range(PARTS):
         (t.loss() / PARTS / PARTS).backward()
@@ -227,6 +262,8 @@ FAULTS = {
     mean_of_means: "very different numbers of labels",
     mean_of_means_with_an_auxiliary_loss: "very different numbers of labels",
     masked_mean_of_means: "very different numbers of labels",
+    divided_by_the_running_count: "weigh 1, 0.5, 0.333",
+    only_the_last_divided: "weigh 1, 1, 1",
     divided_twice: "add up to 1/4",
     divided_again_by_hand: "add up to 1/4",
     cleared_between: "3 of 4 micro-batches",
@@ -236,6 +273,7 @@ FAULTS = {
     unscaled_twice: "1024 times too small",
 }
 HEALTHY = [
+    *(tokens_in_one_backward, weighted_sources, short_last_micro_batch),
     *(mean_of_tokens, mean_of_sequences, summed, divided_by_hand, accumulated_by_hand),
     *(second_pass_at_other_weights, running_mean, clipped_after_unscaling),
     *(clipped_to_a_scaled_limit, clipped_by_value, clipped_for_each_loss),
@@ -270,6 +308,7 @@ def test_a_correct_loop_gives_no_finding(tmp_path, step, defer):
     ("step", "severities"),
     [
         (divided_twice, ["note"]),
+        (means_in_one_backward, ["note"]),
         (with_noise, ["note"]),
         (reference_gradient, ["note"]),
         (clipped_while_scaled, ["warning"]),

@@ -77,7 +77,27 @@ PAIRS = [
     (
         "kl_log_target",
         lambda: kl(rows().log_softmax(1), log_target=True),
-        lambda: kl(rows().log_softmax(1), SOFT * SCORES.abs()),
+        lambda: kl(rows().log_softmax(1), SOFT * BINARY[:, None]),
+    ),
+    (
+        "kl_targets_sum",
+        lambda: kl(rows().log_softmax(1), SCORES.abs()),
+        lambda: kl(rows().log_softmax(1), F.one_hot(LABELS) * SCORES.abs()),
+    ),
+    (
+        "softmax_twice",
+        lambda: F.cross_entropy(F.dropout(sequences().softmax(2)).mT, TOKENS),
+        lambda: F.cross_entropy(rows().softmax(1) * SOFT * 2, LABELS),
+    ),
+    (
+        "softmax_twice",
+        lambda: F.cross_entropy(torch.native_dropout(rows().softmax(1), 0.1, True)[0], LABELS),
+        lambda: F.cross_entropy(F.dropout(rows()), LABELS),
+    ),
+    (
+        "sigmoid_twice",
+        lambda: with_logits(F.dropout(rows().sigmoid()), SOFT),
+        lambda: F.cross_entropy(rows().sigmoid() * 30, LABELS),
     ),
     (
         "kl_dim",

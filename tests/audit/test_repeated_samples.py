@@ -106,6 +106,18 @@ IN_ONE_PROCESS = {
         "warning",
     ),
     "shuffled epochs": (lambda: epochs(loader(shuffle=True), 3), None),
+    "a shuffled epoch is cycled": (
+        lambda: itertools.islice(itertools.cycle(loader(shuffle=True)), 14),
+        "note",
+    ),
+    "an unshuffled epoch is cycled": (
+        lambda: itertools.islice(itertools.cycle(loader()), 14),
+        None,
+    ),
+    "other data follows a shuffled epoch": (
+        lambda: itertools.chain(loader(shuffle=True), SAMPLES[:80].split(8)),
+        None,
+    ),
     "unshuffled epochs": (lambda: epochs(loader(), 3), None),
     "an endless stream restarts": (lambda: epochs(loader(Endless()), 3, 5), "warning"),
     "a trial, then the training": (lambda: epochs(loader(Endless()), 2, 5), None),

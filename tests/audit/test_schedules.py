@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from audit.state_kit import findings_of, verdict
+from audit.state_kit import findings_of, slow_after, verdict
 from faults import kit
 from torch.optim import lr_scheduler as schedulers
 
@@ -168,6 +168,10 @@ def by_hand(factor):
         (anneal(10), lambda i: 1, 80, "warning", "ended at step 10, and swings"),
         (warm_up_then_anneal, lambda i: 1, 90, "warning", "ended at step 17, and swings"),
         (by_hand(lambda i: cosine(i / 10)), lambda i: 1, 80, "note", "swings"),
+        (by_hand(lambda i: 1e-2 * min(1, (i + 1) / 20)), lambda i: 1, 101, "warning", "at 0.0001"),
+        (by_hand(lambda i: 1e-3 * 0.99**i), lambda i: 1, 101, "note", "peaks at 1e-05"),
+        (by_hand(lambda i: 1e-2 if i < 500 else 1), lambda i: 1, 101, None, None),
+        (warm_up(10_000), lambda i: 1, 101, None, None),
         (anneal(160), lambda i: 4, 40, "note", "will last 40 updates"),
         (warm_up(200), lambda i: i % 20 == 0, 100, "warning", "once in 20 steps"),
         (warm_up(200), lambda i: 0, 100, "warning", "never stepped"),
@@ -183,6 +187,26 @@ def test_a_scheduler_s_cadence_is_judged(tmp_path, make, calls, steps, severity,
     run = train(tmp_path, make, calls, steps)
     last = findings_of(run, "bad_schedule")[:1]
     assert [(f.severity, words in f.message) for f in last] == [(severity, True)] * bool(severity)
+
+
+@pytest.mark.parametrize("use", slow_after(1, ["none", "its rate is copied", "it steps too"]))
+def test_a_scheduler_must_drive_an_optimizer_that_is_used(tmp_path, use):
+    model = torch.nn.Linear(16, 4)
+    other = kit.adam(model)
+    scheduler = anneal(100)(other)
+    optimizer = kit.adam(model)
+
+    def advance(step, log):
+        scheduler.step()
+        if use == "its rate is copied":
+            kit.set_rate(optimizer, scheduler.get_last_lr()[0])
+        elif use == "it steps too":
+            other.step()
+
+    with vitals.watch(model, optimizer, dir=tmp_path, every=10, audit=False) as run:
+        kit.loop(steps=70, before=advance)(model, optimizer, run.log)
+    assert verdict(run, "bad_schedule")[0] == ("warning" if use == "none" else None)
+    assert not other._optimizer_step_post_hooks
 
 
 def test_a_spike_after_a_jump_of_the_rate_is_not_blamed_on_the_batch(tmp_path, capsys):

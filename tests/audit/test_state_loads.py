@@ -209,6 +209,18 @@ def test_frozen_weights_that_were_loaded_are_not_judged_by_their_values(tmp_path
     assert verdict(run, "state_not_loaded") == (None, None)
 
 
+def test_frozen_weights_that_are_initialized_again_after_their_load_are_found(tmp_path):
+    torch.manual_seed(0)
+    model = probe(kit.mlp(widths=(16, 32, 16)))
+
+    def load_then_initialize():
+        model.body.load_state_dict({k: 3 * v for k, v in model.body.state_dict().items()})
+        for layer in model.body[::2]:
+            layer.reset_parameters()
+
+    assert verdict(watched(tmp_path, model, load_then_initialize), "state_not_loaded")[0] == "note"
+
+
 POINTERS = torch.tensor([0x55D3_7A41_C2F0, 0x7F12_63B0_0CE0] * 4).view(torch.float32)
 
 

@@ -1,5 +1,7 @@
 """Faulty runs, with other architectures and mechanisms than those in cases/."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 from faults import kit
@@ -300,4 +302,5 @@ def last_label_masked():
         return F.pad(words, (0, 1)), F.pad(words[:, 1:], (0, 2), value=-100)
 
     model = recurrent_decoder()
+    model.config = SimpleNamespace(eos_token_id=0)  # or it may be a placeholder
     return model, adam(model), loop(data, steps=5)

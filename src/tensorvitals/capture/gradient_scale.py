@@ -267,11 +267,17 @@ def _fingerprints(readings: list[Reading]) -> list[int]:
 
 def _labels(supervision: list[Supervision], backwards: list[_Backward]) -> dict[str, Any] | None:
     """Return each micro-batch's count of labels and total weight, if its labels weigh the same."""
-    is_alone = len(backwards) < 2 and not distributed.is_initialized()
-    if is_alone or len({backward.form for backward in backwards}) > 1:
-        return None
     first_head = [one for one in supervision if one.head == supervision[0].head]
-    if not len(first_head) == len({one.call for one in first_head}) == len(backwards):
+    is_one_backward = len(backwards) == 1 and len(first_head) > 2
+    if len(backwards) < 2 and not (is_one_backward or distributed.is_initialized()):
+        return None
+    # Only some of the losses may have been divided.
+    forms = {tuple(name for name in one.form if name != "Div") for one in backwards}
+    shortest = min(map(len, forms))
+    if len({form[:shortest] for form in forms}) > 1:
+        return None
+    parts = len(first_head) if is_one_backward else len(backwards)
+    if not len(first_head) == len({one.call for one in first_head}) == parts:
         return None
     counts = []
     totals = []
@@ -287,6 +293,7 @@ def _labels(supervision: list[Supervision], backwards: list[_Backward]) -> dict[
         "counts": counts,
         "weights": totals,
         "are_tokens": first_head[0].targets.dim() > 1,
+        "is_one_backward": is_one_backward,
         "is_by_row": backwards[0].reduces_each_row,
         "is_only_loss": backwards[0].is_one_term,
     }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
@@ -55,7 +56,8 @@ class BadSchedule(Rule):
     """Reports a learning rate that is negative, or whose schedule is stepped too often or rarely.
 
     Too often, the rate reaches 0 or its floor early and stays, or a cosine swings back up. Too
-    rarely, the warm-up does not end. Warm restarts, cyclic rates, and one group with a negative
+    rarely, the warm-up does not end. A scheduler may also drive an optimizer that is not used, or
+    be given rates in place of factors. Warm restarts, cyclic rates, and one group with a negative
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
     that declares no length, and an early floor above 0 while the loss falls.
 
@@ -83,10 +85,11 @@ class BadSchedule(Rule):
         for label, own in names.items():
             self._schedules[label].history.add(block, own)
         found = [self._negative(block, [name for own in names.values() for name in own])]
+        found += [self._stale(fact) for fact in block.facts if fact.kind == "stale_scheduler"]
         for schedule in self._schedules.values():
             if len(schedule.history.rates) > 1 and not schedule.history.is_full:
                 found += [self._too_often(schedule, block), self._too_rarely(schedule)]
-                found.append(self._several_steps(schedule))
+                found += [self._rate_for_factor(schedule), self._several_steps(schedule)]
         for finding in sorted(filter(None, found), key=lambda finding: not finding.is_alarm)[:1]:
             if finding.severity not in self._reported:
                 self._reported.add(finding.severity)
@@ -204,6 +207,38 @@ class BadSchedule(Rule):
                 "warning" if is_long or is_in_steps else "note",  # a trial may end in its warm-up
             )
         return None
+
+    def _stale(self, fact: Fact) -> Finding:
+        seen = fact.data
+        return self._describe(
+            fact.step,
+            f"{seen['scheduler']} drives an optimizer that is not stepped",
+            f"It took that optimizer's rate from {seen['from']:.3g} to {seen['to']:.3g}. The one "
+            f"that trains the same weights stayed at {seen['rate']:.3g}.",
+            "create the scheduler again whenever the optimizer is replaced.",
+            "warning" if seen["is_same_type"] else "note",  # another type may be another stage's
+        )
+
+    def _rate_for_factor(self, schedule: _Schedule) -> Finding | None:
+        """Detect a function for LambdaLR that returns the rate, so that it is squared."""
+        rates = schedule.history.rates
+        base = schedule.setting("base_rate") or 0.0
+        peak = float(rates.max())
+        if not (schedule.setting("has_factors") and len(rates) >= self.steps and base <= 0.01):
+            return None
+        # A warm-up also has small factors, and so has the end of a resumed decay.
+        updates = schedule.setting("updates")
+        is_from_start = abs((schedule.setting("position") or 0) - updates) <= updates / 10
+        is_past_peak = rates.argmax() < 0.8 * len(rates) and rates.min() < peak
+        if not (is_from_start and is_past_peak and 0 < peak <= base / 99):
+            return None
+        return self._describe(
+            schedule.history.steps[0],
+            f"The learning rate peaks at {peak:.3g}, and the optimizer was given {base:.3g}",
+            f"LambdaLR multiplies that by what its function returns, at most {peak / base:.3g}.",
+            "return a factor from the function, which is 1 at the peak, and not the rate itself.",
+            "warning" if abs(peak / base - base) <= 0.05 * base else "note",
+        )
 
     def _several_steps(self, schedule: _Schedule) -> Finding | None:
         """Note a scheduler that advances faster than the updates. Its length may allow for that."""

@@ -10,7 +10,7 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import first_few
-from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule
 
 Data = dict[str, Any]
@@ -98,6 +98,7 @@ class GradientMisscaled(CrossRankRule):
         yield from self._clipped_between(seen)
         yield from self._mean_of_means([one["labels"] for one in seen if one["labels"]])
         yield from self._divided_twice([one for one in seen if one["labels"]])
+        yield from self._divided_unevenly([one for one in seen if one["labels"]])
         grown = [one["growth"] for one in seen if one["growth"] > _MIN_GROWTH]
         if len(grown) >= self.steps:
             yield _Fault(
@@ -183,13 +184,25 @@ class GradientMisscaled(CrossRankRule):
             what = "Ranks" if of_ranks else "Micro-batches"
             counts = [count for count in seen[int(np.argmax(errors))]["counts"] if count]
             yield _Fault(
-                not is_sum_of_tasks,
+                # Terms of one backward may as well be tasks, or sequences that weigh the same.
+                not (is_sum_of_tasks or any(one.get("is_one_backward") for one in seen)),
                 f"{what} with very different numbers of labels get equal weight",
                 f"One step's had {first_few(list(map(str, counts)), 8)} labels, so one label "
                 f"weighed {max(counts) / min(counts):.3g} times as much as another. On average "
                 f"{np.mean(errors):.0%} of the weight is misplaced (limit {self.share:.0%}).",
                 'sum each loss with reduction="sum", and divide it by the number of labels in all '
                 "the micro-batches of the step.",
+            )
+
+    def _divided_unevenly(self, seen: list[Data]) -> Iterator[_Fault]:
+        if self._is_usual(hits := [one for one in seen if _is_divided_unevenly(one)], seen):
+            weights = [f"{weight:.3g}" for weight in hits[-1]["labels"]["weights"]]
+            yield _Fault(
+                # Three weights may have been chosen for as many sources of data.
+                len(weights) > 3,
+                "The micro-batches of a step are divided by different numbers",
+                f"They have the same loss, and weigh {first_few(weights, 8)}.",
+                "divide each loss by the number of micro-batches in the whole step.",
             )
 
     def _divided_twice(self, seen: list[Data]) -> Iterator[_Fault]:
@@ -217,7 +230,7 @@ def _labels_by_rank(window: CrossRankBlock) -> Iterator[tuple[int, list[Data]]]:
         for rank in ranks:
             for fact in window.facts.get(rank, ()):
                 labels = fact.data["labels"] if fact.kind == "gradient_scale" else None
-                if labels and labels["are_tokens"]:
+                if labels and labels["are_tokens"] and not labels.get("is_one_backward"):
                     by_step.setdefault((fact.step, group), {})[rank] = labels
     for (step, group), counted in sorted(by_step.items()):
         if len(counted) == len(groups[group]) > 1:
@@ -228,7 +241,7 @@ def _misplaced_share(labels: Data) -> float:
     """Return how much of the weight is on the wrong micro-batches, if they all weigh the same."""
     counts = np.array(labels["counts"])
     weights = np.array(labels["weights"])[counts > 0]
-    if len(weights) < 2 or not _is_near(weights.min(), weights.max()):
+    if len(weights) < 2 or not _is_constant(weights):
         return 0.0
     return float(np.abs(counts[counts > 0] / counts.sum() - 1 / len(weights)).sum() / 2)
 
@@ -238,6 +251,24 @@ def _is_divided_twice(data: Data) -> bool:
     by_hand = count if data["factor"] and _is_near(data["factor"] * count, 1) else 1
     total = sum(data["labels"]["weights"]) / by_hand
     return count > 1 and bool(data["labels"]["is_only_loss"]) and _is_near(total * count, 1)
+
+
+def _is_divided_unevenly(data: Data) -> bool:
+    """Detect a division by the running count, or of the last micro-batch alone.
+
+    Other weights, and those that follow the numbers of labels, are taken to be chosen.
+    """
+    weights = np.array(data["labels"]["weights"])
+    counts = np.array(data["labels"]["counts"])
+    count = data["backwards"]
+    if count < 3 or not counts.all() or _is_constant(weights / counts):
+        return False
+    divisors = np.arange(1, count + 1), np.array([1] * (count - 1) + [count])
+    return any(_is_constant(weights * each) for each in divisors)
+
+
+def _is_constant(values: Floats) -> bool:
+    return _is_near(values.min(), values.max())
 
 
 def _constant_factor(data: Data, headline: str, evidence: str, advice: str) -> _Fault:

@@ -54,6 +54,13 @@ _MISUSES = {
         "It applies exp to them, so the target is nearly uniform.",
         "pass log_softmax of the target's logits, or leave log_target out.",
     ),
+    "kl_targets_sum": (
+        "the targets of kl_div do not sum to 1",
+        "Those of one sample sum to {value:.3g}, so the loss is not a divergence, and weighs that "
+        "sample by as much.",
+        "unless that is meant as a weight, apply softmax to a teacher's scores, or divide counts "
+        "by their sum.",
+    ),
     "kl_dim": (
         "the input and the target of kl_div are normalised along different dimensions",
         "The input's log_softmax is over dimension {dim}, and the target sums to 1 along {other}.",
@@ -128,7 +135,7 @@ _MISUSES = {
         "give predictions and targets the same shape, with squeeze(1) or unsqueeze(1).",
     ),
 }
-_MAY_BE_INTENDED = {"nll_of_probabilities", "soft_targets_sum"}
+_MAY_BE_INTENDED = {"kl_targets_sum", "nll_of_probabilities", "soft_targets_sum"}
 
 
 class LossMisuse(Rule):

@@ -110,6 +110,15 @@ class RepeatedSamples(Rule):
         )
         if min(given, data["batches"]) < _MIN_BATCHES or not (is_same or data["is_same_epoch"]):
             return None
+        if data.get("is_replayed"):
+            return self._describe(
+                data,
+                "The loader shuffles, but its first epoch is replayed from memory",
+                evidence,
+                "itertools.cycle keeps the batches, with their order and augmentation. Unless that "
+                "is intended, use `while True: yield from loader`.",
+                "note",
+            )
         self._restarts += 1
         if not is_whole and given <= _MAX_TRIAL_BATCHES and self._restarts == 1:
             return None  # a short trial, as to find the rate, and then the training itself

@@ -80,7 +80,7 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
 
 def _source(node: Node) -> Node:
     """Return the op behind the first operand. Probabilities may be averaged or clamped."""
-    source = source_of(first_operand(node), RESHAPING | {"Mean"})
+    source = source_of(first_operand(node), RESHAPING | {"Mean", "NativeDropout"})
     return _probabilities_behind(source) or source
 
 

@@ -14,6 +14,13 @@ from tensorvitals.torch_internals.saved import saved_setting
 _NOT_LOGARITHMS = frozenset({"Addmm", "Convolution", "Mm", "Sigmoid", "Softmax"})
 _SUM_TOLERANCE = 0.05
 _MIN_TARGETS = 4
+_MAX_DROPOUT_SCALE = 2.6
+# The problem, by a loss's op and the op before a dropout.
+_SQUASHED_TWICE = {
+    ("LogSoftmax", "Softmax"): "softmax_twice",
+    ("LogSoftmax", "Sigmoid"): "sigmoid_then_softmax",
+    ("BinaryCrossEntropyWithLogits", "Sigmoid"): "sigmoid_twice",
+}
 
 
 class Suspect(NamedTuple):
@@ -27,6 +34,8 @@ def suspects(nodes: list[Node]) -> Iterator[Suspect]:
     """Test the nodes near a loss. Run this under `unobserved()`."""
     is_only_softmax = sum(builtin_op(node) == "LogSoftmax" for node in nodes) == 1
     for node in nodes:
+        if builtin_op(node) in ("LogSoftmax", "BinaryCrossEntropyWithLogits"):
+            yield from _dropped_probabilities(node)
         if builtin_op(node) in ("Sum", "Mean"):
             yield from _divergence(first_operand(node))
         elif builtin_op(node) == "Neg" and builtin_op(total := first_operand(node)) == "Sum":
@@ -60,6 +69,20 @@ def _sums_to_one(rows: Tensor) -> Tensor:
     )
 
 
+def _dropped_probabilities(node: Node) -> Iterator[Suspect]:
+    """On the CPU dropout has no node of its own. It multiplies by 0 or by 1 / (1 - p)."""
+    if builtin_op(product := source_of(first_operand(node))) != "Mul":
+        return
+    source = builtin_op(source_of(first_operand(product)))
+    problem = _SQUASHED_TWICE.get((builtin_op(node), source))
+    if problem and (mask := constant_factor(product)) is not None and mask.dim():
+        rows = some_rows(mask, -1)
+        scale = rows.max()
+        is_dropout = ((rows == 0) | (rows == scale)).all() & (rows == 0).any()
+        is_wrong = is_dropout & (scale > 1) & (scale < _MAX_DROPOUT_SCALE)
+        yield _suspect(problem, is_wrong, scale, source=source)
+
+
 def _divergence(node: Node) -> Iterator[Suspect]:
     """kl_div has no node of its own. It is `xlogy(t, t) - t * x`, or `exp(t) * (t - x)`."""
     if {builtin_op(node), builtin_op(inner := _subtrahend_or_factor(node))} != {"Sub", "Mul"}:
@@ -85,11 +108,22 @@ def _divergence_targets(target: Tensor, dim: int) -> Iterator[Suspect]:
     """`target` is the factor of the loss: what kl_div takes for the target's probabilities."""
     rows = some_rows(target, dim)
     is_wrong = ~_sums_to_one(rows)
-    yield _suspect("kl_log_target", is_wrong & _sums_to_one(rows.log()), is_wrong)
+    is_exponentiated = is_wrong & _sums_to_one(rows.log())
+    yield _suspect("kl_log_target", is_exponentiated, is_wrong)
+    is_wrong_sum = is_wrong & ~is_exponentiated & (rows >= 0).all()
     if dim != (last := target.dim() - 1):
         across = some_rows(target, last)
         is_other = is_wrong & _sums_to_one(across) & across.sum(1).all()
         yield _suspect("kl_dim", is_other, is_other, dim=dim, other=last)
+        is_wrong_sum = is_wrong_sum & ~is_other
+    is_wrong_sum = is_wrong_sum & (rows.count_nonzero(1) > 1).any()
+    yield _suspect("kl_targets_sum", is_wrong_sum, _worst_sum(rows))
+
+
+def _worst_sum(rows: Tensor) -> Tensor:
+    """Return the sum that is furthest from 1, among the rows that are not masked out."""
+    sums = rows.sum(1)
+    return sums.gather(0, ((sums - 1).abs() * (sums != 0)).argmax()[None])[0]
 
 
 def _subtrahend_or_factor(node: Node) -> Node:
@@ -112,7 +146,7 @@ def _soft_targets(product: Node, is_only_softmax: bool) -> Iterator[Suspect]:
         return
     rows = some_rows(target, dim)
     sums = rows.sum(1)
-    worst = sums.gather(0, ((sums - 1).abs() * (sums != 0)).argmax()[None])[0]
+    worst = _worst_sum(rows)
     is_wrong = ~_sums_to_one(rows) & sums.any()
     last = target.dim() - 1
     if is_only_softmax and last:

@@ -66,21 +66,26 @@ class SampleRecurrence(StepListener):
         self._recorder = recorder
         self._batch_dim = batch_dim
         self._windows: dict[Pass, _Window] = {}
+        self._after_ends: dict[Pass, _Window] = {}  # what was trained on with no loader running
         self._taken_at = (-1, 0)  # a step, and its number of backwards
         self._stage = 0
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         source = self._passes.latest
-        if source is None or not source.untaken:
+        if source is None or not (source.untaken or source.is_exhausted):
             return
         # A trainer may fetch several batches ahead, and call the model twice on each.
         if self._taken_at == (step.number, step.backwards):
             return
-        self._taken_at = step.number, step.backwards
-        source.untaken -= 1
-        window = self._windows.get(source) or self._open(source, step)
+        if source.untaken:
+            self._taken_at = step.number, step.backwards
+            source.untaken -= 1
+            window = self._windows.get(source) or self._open(source, step)
+        else:
+            window = self._after_ends.get(source) or self._open_after_end(source, step)
         if window is None or window.taken >= window.length:
             return
+        self._taken_at = step.number, step.backwards
         window.taken += 1
         readings = {}
         excerpt = None
@@ -146,6 +151,16 @@ class SampleRecurrence(StepListener):
             source, loader, step.number, length, not same, previous, self._stage
         )
         return self._windows[source]
+
+    def _open_after_end(self, source: Pass, step: Step) -> _Window | None:
+        """Begin to compare with a shuffled pass that has ended, as `itertools.cycle` replays it."""
+        ended = self._windows.get(source)
+        if ended is None or ended.loader.order != "shuffled":
+            return None
+        self._after_ends[source] = _Window(
+            source, ended.loader, step.number, _FIRST_BATCHES, False, ended, self._stage
+        )
+        return self._after_ends[source]
 
     def _add(
         self,
@@ -232,19 +247,24 @@ class SampleRecurrence(StepListener):
         }
         name = max(repeats, key=lambda name: len(repeats[name]), default="")
         run = repeats.get(name, [])
+        is_replayed = window.source is previous.source
         data = {
             "since": window.step,
+            "is_replayed": is_replayed,
             "loader": dataclasses.asdict(window.loader),
             "input": name,
             "same_batches": len(run),
             "same_samples": len(set().union(*run)),
             "batches": len(window.batches),
-            "is_same_epoch": window.source.shares_sampler(previous.source)
+            "is_same_epoch": not is_replayed
+            and window.source.shares_sampler(previous.source)
             and window.loader.epoch == previous.loader.epoch,
             "previous_batches": previous.source.given,
             "previous_is_exhausted": previous.source.is_exhausted,
         }
         self._emit(Fact("pass_start", step, data))
+        if is_replayed:
+            return
         if window.loader.order == "fixed" or len(window.batches) < _MIN_BATCHES:
             reason = "the epochs are not shuffled, or too short to compare"
             self._emit(not_applicable(_KIND, step, "epochs", reason))

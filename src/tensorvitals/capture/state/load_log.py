@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from tensorvitals.core import interrupts
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.weak import WeakKeyDict
+from tensorvitals.torch_internals import version_of
 
 _MAX_LOADS = 4096  # some libraries load one tensor at a time
+_MAX_VERSIONED_LOADS = 64
 _LIBRARIES = ("tensorvitals.", "torch.")
 
 
@@ -33,6 +35,7 @@ class Load:
     unexpected: list[str]
     renamed: int  # unexpected tensors that have the shape of a missing one
     source: str
+    versions: dict[str, int]  # of the weights, as the load left them
 
 
 _loads: deque[Load] = deque(maxlen=_MAX_LOADS)
@@ -97,6 +100,12 @@ def take(is_wanted: Callable[[nn.Module], bool]) -> list[tuple[nn.Module, Load]]
     return taken
 
 
+def written_since(load: Load) -> list[str]:
+    """Return the weights that were changed in place after the load, other than through `.data`."""
+    now = _versions(module) if (module := load.module()) is not None else {}
+    return [name for name, version in load.versions.items() if now.get(name, 0) > version]
+
+
 def _add(module: nn.Module, state_dict: Any, result: Any) -> None:
     missing, unexpected = result
     if _loads and _loads[-1].result is result:
@@ -107,7 +116,15 @@ def _add(module: nn.Module, state_dict: Any, result: Any) -> None:
         renamed = (_shapes(own, missing) & _shapes(state_dict, unexpected)).total()
     matched = max(len(state_dict) - len(unexpected), 0)
     keys = list(missing), list(unexpected)  # the caller may edit its own
-    _loads.append(Load(weakref.ref(module), result, matched, *keys, renamed, _caller()))
+    load = Load(weakref.ref(module), result, matched, *keys, renamed, _caller(), {})
+    _loads.append(load)
+    if len(_loads) <= _MAX_VERSIONED_LOADS:
+        load.versions = _versions(module)
+
+
+def _versions(module: nn.Module) -> dict[str, int]:
+    weights = module.named_parameters()
+    return {name: version_of(w) for name, w in weights if not nn.parameter.is_lazy(w)}
 
 
 def _shapes(tensors: Any, keys: list[str]) -> Counter[tuple[int, ...]]:

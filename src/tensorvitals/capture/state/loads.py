@@ -9,7 +9,7 @@ from tensorvitals.capture.listener import Listeners, StepListener
 from tensorvitals.capture.model_index import ModelIndex, inner_module, join
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.state import load_log
-from tensorvitals.capture.state.load_log import Load
+from tensorvitals.capture.state.load_log import Load, written_since
 from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.module_names import is_within
@@ -56,11 +56,11 @@ class LoadTracker(StepListener):
         return len(set(modules)) < len(modules) and not self.has_loaded_optimizer
 
     def filled(self, names: list[str]) -> set[str]:
-        """Return those of the model's tensors that the latest loads have filled."""
+        """Return those of the model's tensors that the latest loads filled, and nothing since."""
         filled: set[str] = set()
         for where, load in self.modules:
             if load.matched:
-                missing = {join(where, key) for key in load.missing}
+                missing = {join(where, key) for key in [*load.missing, *written_since(load)]}
                 filled.update(n for n in names if is_within(n, where) and n not in missing)
         return filled
 

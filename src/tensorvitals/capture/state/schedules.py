@@ -12,6 +12,7 @@ from tensorvitals.capture.data.passes import LoaderPasses
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.state.stale_scheduler import StaleScheduler, find_stale_scheduler
 from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
 from tensorvitals.core.records import Fact
@@ -21,6 +22,7 @@ from tensorvitals.torch_internals.distributed import is_initialized
 _KIND = "bad_schedule"
 _FIRST_FACT = 4  # updates; then each time that their number has doubled
 _ENOUGH_STEPS = 100
+_FIRST_SCAN = 64  # updates without a scheduler, after which one is looked for elsewhere
 _JUMP = 3.0
 _MAX_JUMPS = 256
 
@@ -29,7 +31,7 @@ SchedulerState = dict[str, Any]
 
 
 class ScheduleTracker(StepListener):
-    """Emits `schedule` for an optimizer with a scheduler, and `rate_jump`."""
+    """Emits `schedule` for an optimizer with a scheduler, `stale_scheduler` and `rate_jump`."""
 
     def __init__(self, passes: LoaderPasses, recorder: Recorder) -> None:
         self._passes = passes
@@ -37,6 +39,7 @@ class ScheduleTracker(StepListener):
         self._updates: dict[OptimizerHook, int] = {}
         self._rates: dict[OptimizerHook, float] = {}
         self._schedulers: dict[OptimizerHook, tuple[Optimizer, list[SchedulerState]]] = {}
+        self._stale: dict[OptimizerHook, tuple[Optimizer, StaleScheduler | None]] = {}
         self._jumps = 0
         self._first_rates: dict[OptimizerHook, float] = {}
 
@@ -53,6 +56,8 @@ class ScheduleTracker(StepListener):
                 self._sink.add_fact(Fact("rate_jump", step.number, {"from": before, "to": rate}))
         if updates >= _FIRST_FACT and updates.bit_count() == 1:
             self._emit_schedule(step, optimizer, is_finished=False)
+            if updates >= _FIRST_SCAN:
+                self._look_for_stale(step, optimizer)
 
     def on_state_loaded(self, step: Step) -> None:
         self._rates.clear()  # a rate that was loaded has not jumped
@@ -60,6 +65,11 @@ class ScheduleTracker(StepListener):
     def before_close(self, step: Step, error: BaseException | None) -> None:
         for optimizer in self._schedulers:
             self._emit_schedule(step, optimizer, is_finished=error is None)
+        for hook, (known, stale) in self._stale.items():
+            if stale is not None:
+                stale.remove()
+                if known is hook.optimizer:
+                    self._look_for_stale(step, hook)
         if step.begun:
             for fact in self._checks(step.number):
                 self._sink.add_fact(fact)
@@ -97,12 +107,24 @@ class ScheduleTracker(StepListener):
             "position": position_of(schedulers),
             "length": length_of(schedulers),
             "has_end": any(length_of([part]) for part in schedulers),
+            "has_factors": any("lr_lambdas" in state for state in schedulers),
             "follows_metric": any("patience" in state for state in schedulers),
             "is_finished": is_finished,
             "is_first_epoch": self._is_first_epoch(hook),
             "processes": distributed.get_world_size() if is_initialized() else 1,
         }
         self._sink.add_fact(Fact("schedule", step.number, data))
+
+    def _look_for_stale(self, step: Step, hook: OptimizerHook) -> None:
+        optimizer = hook.optimizer
+        known, stale = self._stale.get(hook, (None, None))
+        if known is not optimizer:
+            if stale is not None:
+                stale.remove()
+            is_scheduled = _has_initial_rate(optimizer)
+            self._stale[hook] = optimizer, None if is_scheduled else find_stale_scheduler(optimizer)
+        elif stale is not None and (evidence := stale.evidence(optimizer)):
+            self._sink.add_fact(Fact("stale_scheduler", step.number, evidence))
 
     def _has_fallen(self, hook: OptimizerHook) -> bool:
         """Detect what may be ReduceLROnPlateau, which leaves no mark in the optimizer."""
