@@ -118,11 +118,54 @@ def test_validation_is_checked_in_an_unread_step(one_step_in_16, as_on_a_gpu, va
     with training.watch(audit=False) as run:
         training.run(36)
         with torch.no_grad():
-            training.model(torch.full([2, 4], value))
+            for given in [1.0] * budget.VALIDATION_CALLS + [value]:
+                training.model(torch.full([2, 4], given))
         training.run(2)
     assert [(finding.severity, finding.step) for finding in run.findings] == expected
     assert all("in the output of the model" in finding.message for finding in run.findings)
-    assert 35 not in steps_with(vitals.load(run.path))
+
+
+def validate(model, batches):
+    model.eval()
+    with torch.no_grad():
+        outputs = [model(batch) for batch in batches]
+    model.train()
+    return outputs
+
+
+def validated_steps(run):
+    return sorted({key[0] for key in rows_of(vitals.load(run.path)) if key[1] == "eval"})
+
+
+def test_a_validation_pass_is_read_beside_a_teacher(one_step_in_16, as_on_a_gpu):
+    training = Training(linear, optimizer=slowly, data=with_outliers(()))
+    with training.watch(audit=False) as run:
+        for step in range(60):
+            training.run()
+            with torch.no_grad():
+                training.model(torch.ones(2, 4))
+            if step == 55:
+                outputs = validate(training.model, torch.randn(5, 2, 4))
+    assert validated_steps(run) == [*EARLY, 48, 55]
+    rows = vitals.load(run.path).stats("1", signal="output", mode="eval", steps=55)
+    assert rows["mean"].to_pylist() == pytest.approx([torch.cat(outputs[:2]).mean().item()])
+
+
+def test_frequent_validation_stays_within_the_budget(one_step_in_16):
+    training = Training(linear, optimizer=slowly, data=with_outliers(()))
+    with training.watch(audit=False) as run:
+        for _ in range(60):
+            training.run(2)
+            validate(training.model, torch.ones(2, 2, 4))
+    assert 8 < len([step for step in validated_steps(run) if step not in EARLY]) <= 14
+
+
+def test_a_nan_in_the_first_validation_call_names_its_layer(one_step_in_16, as_on_a_gpu):
+    training = Training(lambda: with_culprit(nan_forward), data=zero_at(-1))
+    with training.watch(audit=False) as run:
+        training.run(46)
+        validate(training.model, [zero_at(46)(training)])
+    assert [(f.step, f.where) for f in run.findings if f.kind == "nonfinite"] == [(45, "culprit")]
 
 
 def test_an_update_is_not_blamed_for_a_nan_of_an_earlier_unread_step(one_step_in_16):

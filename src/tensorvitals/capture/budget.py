@@ -1,9 +1,11 @@
 """Chooses the steps that read layers on a device, for `every="auto"`."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tensorvitals.capture.backends import AsyncBackend, DeferredResult, Number, is_remote
@@ -23,6 +25,8 @@ _MAX_PERIOD = 4096
 # Bursts add at most a quarter to the steps that are read, beyond the few that may be saved up.
 _PERIODS_PER_BURST = 4 * BURST_STEPS
 _SAVED_BURSTS = 3
+VALIDATION_CALLS = 2  # read at the start of a pass, of each module that the script calls
+_SAVED_CALLS = 8 * VALIDATION_CALLS
 _JUMP_DEVIATIONS = 6
 _MIN_JUMP = 0.25  # of the usual value
 _SMOOTHING = 1 / 16
@@ -74,6 +78,7 @@ class Budget(StepListener):
         self._is_unusual = False
         self._last_batch: tuple[int, list[int]] = first_step, []  # its step and fingerprints
         self._batches_vary = False  # between the latest two consecutive steps that were read
+        self._validation = _ValidationSampler()
         self._loss = _JumpDetector()
         self._norm = _JumpDetector()
 
@@ -81,6 +86,7 @@ class Budget(StepListener):
         number = step.number
         earned = 1 / (_PERIODS_PER_BURST * self._period)
         self._bursts_left = min(self._bursts_left + earned, _SAVED_BURSTS)
+        self._validation.step_begins(self._period)
         is_unusual = self._is_unusual or self._alarms != self._recorder.sink.alarms
         self._is_unusual = False
         self._alarms = self._recorder.sink.alarms
@@ -97,6 +103,10 @@ class Budget(StepListener):
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         if step.recorded:
             self._counts.add_call(inputs)
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        is_pending = torch.is_grad_enabled()
+        step.reads_validation = not is_pending and self._validation.reads(step, layer, self._period)
 
     def on_gradients_ready(
         self, step: Step, optimizer: OptimizerHook | None, is_last: bool
@@ -169,6 +179,39 @@ class Budget(StepListener):
         sink.tell_ranks(f"period {period} at {step}")
         periods = (1 << power for power in reversed(range(_MAX_PERIOD.bit_length())))
         return next((p for p in periods if sink.was_told(f"period {p} at {earlier}")), period)
+
+
+class _ValidationSampler:
+    """Chooses the calls without gradients that are read in an unread step.
+
+    A script that validates after every thousandth step may never do so in a step that is read.
+    A call that the previous step also made, such as a teacher's, is left to the steps that are.
+    """
+
+    def __init__(self) -> None:
+        self._calls_left = float(_SAVED_CALLS)
+        self._calls: Counter[tuple[str, bool, bool]] = Counter()  # of this step
+        self._earlier = self._calls.copy()  # of the previous step
+
+    def step_begins(self, period: int) -> None:
+        self._earlier = self._calls
+        self._calls = Counter()
+        self._earn(0.5 / period)  # a forward costs half a step's reads, so this adds a quarter
+
+    def reads(self, step: Step, layer: Layer, period: int) -> bool:
+        kind = layer.name, layer.module.training, step.ended
+        self._calls[kind] += 1
+        if step.recorded:
+            return False
+        begins_pass = kind not in self._earlier and self._calls[kind] <= VALIDATION_CALLS
+        if begins_pass and self._calls_left >= 1:
+            self._calls_left -= 1
+            return True
+        self._earn(0.5 / period)  # an unread call takes time too
+        return False
+
+    def _earn(self, calls: float) -> None:
+        self._calls_left = min(self._calls_left + calls, _SAVED_CALLS)
 
 
 class _JumpDetector:

@@ -14,6 +14,7 @@ class Step:
         self.is_checked = self.recorded or checks_every_step  # gradients and buffers are read
         self.next_is_recorded = (number + 1) % every == 0
         self.is_extra = False  # recorded outside the budget's period, perhaps on this rank alone
+        self.reads_validation = False  # the running call's layers, although `recorded` is false
         self.begun = False  # `on_step_begin` has been emitted
         self.ended = False  # the last optimizer has stepped, or was skipped
         self.is_complete = False  # set when it closes, unless it was cut off before its update

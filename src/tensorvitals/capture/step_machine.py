@@ -96,7 +96,7 @@ class StepMachine:
             layer.module.training and torch_internals.is_inside_function()
         ):
             self._eval_begins(layer, inputs)
-            return EVAL if self.step.recorded else IGNORE
+            return EVAL if self.step.recorded or self.step.reads_validation else IGNORE
         with self._lock:
             for optimizer in self.optimizers:
                 self._guarded(optimizer.recover)

@@ -36,7 +36,8 @@ class UnreadCalls(StepListener):
             self._suspend(step, layer.name)
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        if not (step.recorded or step.next_is_recorded):  # it may turn out to begin the next step
+        # A pending call may turn out to begin the next step.
+        if not (step.recorded or step.reads_validation or step.next_is_recorded):
             self._suspend(step, layer.name)
 
     def on_call_end(self, output: Any) -> None:

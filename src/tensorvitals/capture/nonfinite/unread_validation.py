@@ -1,4 +1,4 @@
-"""Checks the output of validation calls for NaN, in the steps that the budget does not read."""
+"""Checks the output of the validation calls that the budget does not read, for NaN."""
 
 from typing import Any
 
@@ -13,10 +13,7 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 
 class UnreadValidation(StepListener):
-    """Measures the first output of each call without gradients. It records no row.
-
-    A script that validates after every thousandth step may never do so in a step that is read.
-    """
+    """Measures the first output of each unread call without gradients. It records no row."""
 
     def __init__(self, recorder: Recorder, detector: NonFiniteDetector) -> None:
         self._recorder = recorder
@@ -27,7 +24,9 @@ class UnreadValidation(StepListener):
         self._running = None  # Ctrl-C in a forward runs no hook
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        if layer.selected and not (step.recorded or torch.is_grad_enabled()):
+        if layer.selected and not (
+            step.recorded or step.reads_validation or torch.is_grad_enabled()
+        ):
             self._running = layer.name, inputs
 
     def on_call_end(self, output: Any) -> None:
