@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tensorvitals.capture.backends import DeferredResult, Number, Tensors, for_ops
 from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.frozen_weights import FrozenWeights
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
@@ -16,14 +17,12 @@ from tensorvitals.capture.weight_updates import PendingUpdates, WeightUpdates
 from tensorvitals.core.records import NEGATIVE_INF, UPDATE_EXTREMES
 from tensorvitals.stats.measure import measure_all
 from tensorvitals.stats.moments import Moments, MomentsBatch
-from tensorvitals.torch_internals import version_of
 
 CheckBatch = Callable[[DeferredResult[MomentsBatch], bool], None]
 
 _requires_grad = attrgetter("requires_grad")
 
-# With every="auto", frozen weights are read rarely if together they have this many values, and
-# a buffer that large is read only with the layers.
+# With every="auto", a buffer with this many values is read only with the layers.
 _MANY_VALUES = 2**20
 
 _FROZEN = "recorded only in steps with histograms, and when they change (every=1 records all)"
@@ -65,16 +64,14 @@ class ParameterRecorder(StepListener):
         self._buffers_read_in = -1  # a step
         self._is_small: list[bool] | None = None  # by buffer, until the next step that is read
         self._is_auto = config.settings.budget is not None
-        self._frozen: dict[int, tuple[int, int]] = {}  # by index: the id and version last read
-        self._fingerprints: dict[int, int] = {}  # of those, when all were last read
+        self._frozen = FrozenWeights()
         if "buffer" in self._signals:
             self.reset_buffer_baseline()
 
     def on_model_change(self) -> None:
         self._choose_series()
         self._updates.model_changed()
-        self._frozen = {}
-        self._fingerprints = {}
+        self._frozen = FrozenWeights()
         self._is_small = None
         # A new tensor may hold Inf on purpose, as a quantization observer's range does.
         backend = self._recorder.backend
@@ -128,8 +125,8 @@ class ParameterRecorder(StepListener):
     def read_weights(self, record: bool, skips_frozen: bool = False) -> None:
         if "weight" in self._signals:
             weights = self._chosen(self._parameters.tensors(), "weight")
-            if skips_frozen and self._frozen:
-                weights = self._without_frozen(weights)
+            if skips_frozen:
+                weights = self._frozen.without_unchanged(weights)
             self._read("weight", weights, record, self._check_weights)
 
     def read_buffers(self, step: Step) -> None:
@@ -158,39 +155,10 @@ class ParameterRecorder(StepListener):
     def _find_frozen(self) -> None:
         # The shards of FSDP1 and ZeRO-3 do not show whether they are trained.
         weights = () if self._config.model_index.is_flattened else self._parameters.tensors()
-        frozen = {
-            index: weight
-            for index, weight in enumerate(weights)
-            if isinstance(weight, nn.Parameter) and not weight.requires_grad and _count(weight)
-        }
-        self._frozen = {}
-        if sum(map(_count, frozen.values())) >= _MANY_VALUES:
-            self._frozen = {index: (id(w), version_of(w)) for index, w in frozen.items()}
+        frozen = self._frozen
+        if frozen.find(weights):
             self._recorder.gap_reasons["frozen weights", None] = _FROZEN
-            self._recorder.after_sync(self._keep_reading_changed)
-
-    def _keep_reading_changed(self) -> None:
-        """Stop skipping weights that are written through `.data`, which no version shows."""
-        if (batch := self._at_start) is None:
-            return
-        earlier = self._fingerprints
-        self._fingerprints = {at: batch[at].fingerprint for at in self._frozen if at < len(batch)}
-        for index, fingerprint in self._fingerprints.items():
-            if earlier.get(index, fingerprint) != fingerprint:
-                del self._frozen[index]
-
-    def _without_frozen(self, weights: Tensors) -> Tensors:
-        """Leave out the frozen weights that have not changed since they were read."""
-        kept = list(weights)
-        for index, known in self._frozen.items():
-            if (weight := kept[index]) is None or weight.requires_grad:
-                continue
-            if (now := (id(weight), version_of(weight))) == known:
-                kept[index] = None
-            else:
-                self._frozen[index] = now
-                self._fingerprints.pop(index, None)
-        return tuple(kept)
+            self._recorder.after_sync(lambda: frozen.compare(self._at_start))
 
     def _merge(self, signal: str, batch: MomentsBatch, left_out: Sequence[int] = ()) -> None:
         series = self._series[signal][: len(batch)]  # the model may have grown since the reading
