@@ -10,7 +10,7 @@ from torch import Tensor
 from tensorvitals.core import interrupts
 from tensorvitals.core.utils.console import info
 from tensorvitals.stats.device import ops
-from tensorvitals.stats.device.groups import Group
+from tensorvitals.stats.device.groups import TRITON_DTYPES, Group
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.updates import SAMPLE_VALUES
 
@@ -19,21 +19,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 TRITON_DEVICE = "cuda"
-# With the name by which the kernels know how to decode it.
-TRITON_DTYPES = {
-    torch.float64: "float64",
-    torch.float32: "float32",
-    torch.bfloat16: "bfloat16",
-    torch.float16: "float16",
-    torch.float8_e5m2: "float8_e5m2",
-    torch.float8_e4m3fn: "float8_e4m3fn",
-    torch.uint8: "uint8",
-    torch.bool: "uint8",
-    torch.int8: "narrow_int",
-    torch.int16: "narrow_int",
-    torch.int32: "wide_int",
-    torch.int64: "wide_int",
-}
 
 
 class KernelDispatcher:

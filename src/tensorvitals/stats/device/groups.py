@@ -3,11 +3,28 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tensorvitals.stats import native
 from tensorvitals.stats.dense import address_of
 from tensorvitals.torch_internals import local_shard
+
+# The dtypes that the Triton kernels read, each with its name there.
+TRITON_DTYPES = {
+    torch.float64: "float64",
+    torch.float32: "float32",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float8_e5m2: "float8_e5m2",
+    torch.float8_e4m3fn: "float8_e4m3fn",
+    torch.uint8: "uint8",
+    torch.bool: "uint8",
+    torch.int8: "narrow_int",
+    torch.int16: "narrow_int",
+    torch.int32: "wide_int",
+    torch.int64: "wide_int",
+}
 
 
 class Group(NamedTuple):

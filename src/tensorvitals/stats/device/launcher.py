@@ -15,8 +15,7 @@ from tensorvitals.core import interrupts
 from tensorvitals.core.records import HISTOGRAM_BINS
 from tensorvitals.stats.dense import address_of
 from tensorvitals.stats.device import kernels
-from tensorvitals.stats.device.engine import TRITON_DTYPES
-from tensorvitals.stats.device.groups import Group
+from tensorvitals.stats.device.groups import TRITON_DTYPES, Group
 from tensorvitals.stats.device.partials import PART_WORDS, RECORD_WORDS
 from tensorvitals.stats.device.result_buffer import ResultBuffer
 from tensorvitals.stats.moments import BLOCK_BYTES, fingerprint_keys
