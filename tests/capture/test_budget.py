@@ -29,6 +29,7 @@ from training import (
 import tensorvitals as vitals
 from tensorvitals.capture import budget, watcher
 from tensorvitals.distributed import rendezvous
+from tensorvitals.rules.engine import runner
 from tensorvitals.store import RunReader
 
 EARLY = list(range(budget.EARLY_STEPS))
@@ -176,6 +177,25 @@ def test_an_update_is_not_blamed_for_a_nan_of_an_earlier_unread_step(one_step_in
         training.model.unused.data[0] = torch.nan
         training.run(13)
     assert [(f.where, f.phase) for f in run.findings if f.kind == "nonfinite"] == [("unused", None)]
+
+
+def test_the_blocks_of_a_large_model_follow_the_period(one_step_in_16, monkeypatch):
+    monkeypatch.setattr(runner, "_HEAVY_STEP_VALUES", 1)
+    monkeypatch.setattr(runner, "_EARLY_STEPS", 20)
+    ends = []
+
+    class Blocks(vitals.rules.Rule):
+        kind = "blocks"
+
+        def check(self, block):
+            ends.append(block.last)
+            return []
+
+    recording = Training(linear).record(56, rules=[Blocks()], audit=False)
+    assert ends[:4] == [9, 19, 35, 51]
+    ends.clear()
+    recording.check(rules=[Blocks()])
+    assert ends[:4] == [9, 19, 35, 51]
 
 
 def period_of(monkeypatch, width, rows, **options):

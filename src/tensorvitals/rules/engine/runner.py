@@ -14,6 +14,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, is_loss
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import (
+    CADENCE,
     OBJECTIVE,
     ROW,
     TIMING,
@@ -35,7 +36,8 @@ from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
 
 # Checking a block costs about the same whatever its length. So blocks are short early in a run or
-# when steps are heavy, and long where that cost would be noticeable.
+# when steps are heavy, and long where that cost would be noticeable. A heavy step that reads no
+# layers is quick on its device, so there a block lasts as long as the period of the reads.
 _SHORT_BLOCK = 10
 _LONG_BLOCK = 100
 _EARLY_STEPS = 100
@@ -88,6 +90,7 @@ class RuleRunner:
         self._columns = ColumnIndex(series)
         self._steps_checked = 0
         self._length = _SHORT_BLOCK
+        self._heavy_length = _SHORT_BLOCK
         self._first: int | None = None
         self._rows: list[bytes] = []
         self._bytes = 0
@@ -132,6 +135,8 @@ class RuleRunner:
             self._facts.append(fact)
             if fact.kind == "profiled":
                 self._profiled.append((fact.step, fact.data["last_step"]))
+            elif fact.kind == CADENCE:
+                self._heavy_length = min(max(fact.data["period"], _SHORT_BLOCK), _LONG_BLOCK)
         elif not math.isfinite(fact.data["value"]):
             self._causes.extend_nonfinite_range(fact.step)
         found: list[Finding] = []
@@ -176,9 +181,8 @@ class RuleRunner:
         self._metrics = []
         self._steps_checked += len(span)
         is_heavy = rows["count"].sum() > _HEAVY_STEP_VALUES * len(span)
-        self._length = (
-            _SHORT_BLOCK if is_heavy or self._steps_checked < _EARLY_STEPS else _LONG_BLOCK
-        )
+        if self._steps_checked >= _EARLY_STEPS:
+            self._length = self._heavy_length if is_heavy else _LONG_BLOCK
         self._check_block(block)
 
     @ignore_float_errors
