@@ -27,8 +27,8 @@ class Step:
         self.iterations = 1  # more if it proves to merge several, and empty steps then follow it
         self.loss: Number | None = None  # of the latest backward, before any loss scaling
         self.inspects_loss = False  # a listener may set it in `before_step`
-        # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. In a step for
-        # which a listener set that, it is complete by `on_gradients_ready`, unless reads lag.
+        # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. It is
+        # complete by `on_gradients_checked`, unless reads lag.
         self.supervision: list[Supervision] = []
 
     def record(self) -> None:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from tensorvitals.capture.backends import Number, as_scale
 from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.call_stack import TRAIN, ModuleCallStack
-from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, ModelIndex
 from tensorvitals.capture.recorder import Recorder
@@ -39,7 +38,6 @@ class SupervisionListener(StepListener):
         self._recorder = recorder
         self._stack = calls
         self._is_on = False
-        self._is_requested = False
         self._forwards = 0
         self._calls: list[InspectedCall] = []
         self._labels: Tensor | None = None  # of the running call
@@ -50,7 +48,6 @@ class SupervisionListener(StepListener):
     def on_step_begin(self, step: Step) -> None:
         recorder = self._recorder
         is_due = recorder.recorded_steps <= _FIRST_STEPS or recorder.details is not None
-        self._is_requested = step.inspects_loss
         step.inspects_loss |= step.recorded and is_due
         self._is_on = step.inspects_loss
         self._forwards = 0
@@ -95,12 +92,6 @@ class SupervisionListener(StepListener):
         self._pairings = []
         self._had_backward = True
         self._recorder.after_sync(self._assemble, step, *found, self._recorder.scale)
-
-    def on_gradients_ready(
-        self, step: Step, optimizer: OptimizerHook | None, is_last: bool
-    ) -> None:
-        if self._is_requested and not self._recorder.backend.lags:
-            self._recorder.sync()
 
     def on_step_end(self, step: Step) -> None:
         if self._is_on:
