@@ -29,6 +29,7 @@ from training import (
 import tensorvitals as vitals
 from tensorvitals.capture import budget, watcher
 from tensorvitals.distributed import rendezvous
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.rules.engine import runner
 from tensorvitals.store import RunReader
 
@@ -194,8 +195,24 @@ def test_the_blocks_of_a_large_model_follow_the_period(one_step_in_16, monkeypat
     recording = Training(linear).record(56, rules=[Blocks()], audit=False)
     assert ends[:4] == [9, 19, 35, 51]
     ends.clear()
-    recording.check(rules=[Blocks()])
+    vitals.check(recording.path, rules=[Blocks()])
     assert ends[:4] == [9, 19, 35, 51]
+
+
+def test_a_healthy_steps_gradients_are_recorded_after_its_update(as_on_a_gpu, monkeypatch):
+    events = []
+    add_metric = RecordDispatcher.add_metric
+
+    def note_metric(self, step, name, value):
+        events.extend(["norm"] * (name == "optimizer/grad_norm"))
+        add_metric(self, step, name, value)
+
+    monkeypatch.setattr(RecordDispatcher, "add_metric", note_metric)
+    training = Training(linear)
+    with training.watch(audit=False):
+        training.optimizer.register_step_pre_hook(lambda *_: events.append("update"))
+        training.run(2)
+        assert events == ["update", "norm"] * 2
 
 
 def period_of(monkeypatch, width, rows, **options):
