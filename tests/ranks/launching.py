@@ -12,7 +12,7 @@ import torch
 import tensorvitals as vitals
 
 HERE = Path(__file__).parent
-_LIMIT_SECONDS = 600  # only a hang takes this long
+_LIMIT_SECONDS = 1800  # only a hang takes this long, even with four ranks on a busy machine
 
 
 def start_torchrun(ranks, script, *arguments, options=(), cwd=None):
