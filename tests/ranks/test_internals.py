@@ -51,6 +51,7 @@ def test_a_private_group_uses_the_interface_of_nccl(monkeypatch, setting, chosen
     assert [call.kwargs["interface"] for call in create_device.call_args_list] == chosen
 
 
+@pytest.mark.usefixtures("store")
 def test_fsdp2_keeps_both_forms_of_a_tied_parameter():
     model, mesh = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), init_device_mesh("cpu", (1,))
     model[1].weight = model[0].weight
