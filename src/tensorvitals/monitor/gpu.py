@@ -27,6 +27,9 @@ class _AllGpus(Gpus):
     def _visible(self, listed: str | None) -> list[Any]:
         return super()._visible(None)
 
+    def _knows_cuda_order(self, listed: str | None) -> bool:
+        return True  # it is not needed, so GPUs of different models keep their numbers too
+
 
 class GPUMonitor(threading.Thread):
     """A daemon thread that records `utilization_{id}` (%) and `memory_used_{id}` (MiB).
