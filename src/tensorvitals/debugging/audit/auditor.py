@@ -87,9 +87,6 @@ class Auditor(StepListener):
         step_buffer: Holds the calls.
         validation: Counts the validation passes.
         is_forced: Whether custom code may also run in the training process, and without a budget.
-
-    Attributes:
-        seconds: How long the training has waited for the experiments.
     """
 
     only_inspects = True
@@ -116,7 +113,6 @@ class Auditor(StepListener):
         self._seeks_padding_until = 0
         self._handled = (0, 0)  # the numbers of validation passes and findings
         self._reasons_used: set[str] = set()
-        self.seconds = 0.0
         self._spent = 0.0  # of the budget
         self._stopwatch = _Stopwatch()
         self._last_round = 0.0
@@ -197,7 +193,6 @@ class Auditor(StepListener):
                 last = {call.layer: index for index, call in enumerate(snapshot.forwards)}
                 self._previous = {layer: _held(step, snapshot, i) for layer, i in last.items()}
         finally:
-            self.seconds += self._stopwatch.elapsed()
             self._spent += self._stopwatch.busy()
             self._regression_targets = []
             self._weights = {}
