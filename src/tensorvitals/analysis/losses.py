@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.findings import is_loss, is_validation
+from tensorvitals.core.metric_roles import is_loss, is_validation
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import is_loss
+from tensorvitals.core.metric_roles import is_loss
 from tensorvitals.samples import Samples
 
 NONE_LOGGED = (

@@ -1,16 +1,13 @@
 """The `Finding` that a rule reports, and the order in which findings are ranked."""
 
 import dataclasses
-import functools
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorvitals.core.secrets.redact import redact_strings
 
 SEVERITIES = ("note", "warning", "error")
-VALIDATION_WORDS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test"})
 
 # These cost time and do not affect results, so they rank last, and among themselves in this order.
 OF_SPEED = ("straggler", "data_bound", "slowdown")
@@ -171,18 +168,3 @@ def name_ranks(ranks: Iterable[int]) -> str:
             spans.append([rank])
     listed = ["–".join(map(str, span)) for span in spans]
     return f"ranks {', '.join(listed[:8])}{', …' * (len(listed) > 8)}"
-
-
-@functools.lru_cache(maxsize=4096)
-def is_loss(metric: str) -> bool:
-    return "loss" in metric.lower() and "scale" not in words_of(metric)
-
-
-@functools.lru_cache(maxsize=4096)
-def is_validation(metric: str) -> bool:
-    return not words_of(metric).isdisjoint(VALIDATION_WORDS)
-
-
-def words_of(metric: str) -> set[str]:
-    """Return its words in lower case. In "valLoss" and "lossD" a capital begins one."""
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)}

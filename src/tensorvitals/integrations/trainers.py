@@ -12,7 +12,7 @@ from torch import nn
 from tensorvitals.capture.probes.listener import check_probes, signals_of
 from tensorvitals.capture.settings import check_settings
 from tensorvitals.core.errors import Error, UsageError
-from tensorvitals.core.findings import is_validation
+from tensorvitals.core.metric_roles import is_validation
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.dumps.options import check_dump

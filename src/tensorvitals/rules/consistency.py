@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from tensorvitals.core.checks import DEVIATION, VALIDATION, Deviation
-from tensorvitals.core.findings import Finding, is_validation
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import is_validation
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import first_few
 from tensorvitals.rules.engine.block import Block

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorvitals.core.findings import Finding, words_of
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import has_gan_losses, training_loss, validation_losses
 from tensorvitals.core.records import OBJECTIVE, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances
 from tensorvitals.rules.engine.layer_rule import pad_columns
-from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _WARM_UP_VALUES = 12  # before the first value is checked
@@ -26,7 +26,6 @@ _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
 _MIN_EVALUATIONS = 8  # that the next one is compared with
 _MAX_EVALUATIONS = 16
-_GAN_WORDS = ({"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"})
 
 
 class _LossBaseline:
@@ -101,7 +100,6 @@ class LossSpike(Rule):
         self._spikes = 0
         self._last_spike = -math.inf
         self._values_since_spike = math.inf
-        self._validation = ValidationLosses(self.validation_loss)
         self._evaluations: dict[str, deque[tuple[int, float]]] = {}
         self._validation_spikes: list[tuple[int, float]] = []
         self._circumstances = Circumstances()
@@ -140,7 +138,7 @@ class LossSpike(Rule):
         return found
 
     def check(self, block: Block) -> Iterator[Finding]:
-        for name in self._validation.among(block.metric_names):
+        for name in self.validation_loss or validation_losses(block.all_metric_names):
             before = self._evaluations.setdefault(name, deque(maxlen=_MAX_EVALUATIONS))
             for step, value in zip(*(part.tolist() for part in block.curve(name)), strict=True):
                 # Nearly every value fails to double.
@@ -205,8 +203,7 @@ class LossSpike(Rule):
         """Return whether `name` is the one loss that is tracked, so that a spike is one finding."""
         if name not in self._loss_names:
             self._loss_names.append(name)
-            words = set().union(*map(words_of, self._loss_names))
-            self._is_gan = all(words & side for side in _GAN_WORDS)
+            self._is_gan = has_gan_losses(self._loss_names)
             if (best := training_loss(self._loss_names, self.loss)) != self._name:
                 self._name = best
                 self._baselines = {}

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.core.findings import Finding, is_validation
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import is_validation
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
 from tensorvitals.core.records import (
     GRAD_SCALE,

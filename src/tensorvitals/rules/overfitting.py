@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import training_loss, validation_losses
 from tensorvitals.rules.engine.block import Block
-from tensorvitals.rules.engine.loss_trend import ValidationLosses, training_loss
 from tensorvitals.rules.engine.rule import Names, Rule
 from tensorvitals.rules.plateau import MetricHistory
 
@@ -37,7 +37,6 @@ class Overfitting(Rule):
 
     def prepare(self) -> None:
         self._training = MetricHistory()
-        self._losses = ValidationLosses(self.validation_loss)
         self._sets: dict[str, MetricHistory] = {}
         self._reported: tuple[Finding, MetricHistory, float] | None = (
             None  # with the best until then
@@ -45,7 +44,7 @@ class Overfitting(Rule):
 
     def check(self, block: Block) -> Iterator[Finding]:
         self._training.update(block, training_loss(block.metric_names, self.loss))
-        names = self._losses.among(block.metric_names)
+        names = self.validation_loss or validation_losses(block.all_metric_names)
         self._sets = {name: self._sets.get(name) or MetricHistory() for name in names}
         for curve in [curve for name, curve in self._sets.items() if curve.update(block, name)]:
             if self._reported is None:

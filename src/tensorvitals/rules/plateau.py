@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import training_loss, training_losses
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
-from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED, training_loss, training_losses
+from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Names, Rule
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorvitals.core.findings import Finding, words_of
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import words_of
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import FIRST_STEPS, Fact
 from tensorvitals.core.utils.formatting import counted, first_few, module_label

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorvitals.core.findings import words_of
+from tensorvitals.core.metric_roles import words_of
 from tensorvitals.core.module_names import differing_prefixes
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import module_label

@@ -9,7 +9,7 @@ from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Pairs, Readers, pair_up, ranks_to_compare, windows
 from tensorvitals.analysis.diff.result import METRIC, Compared, Difference
 from tensorvitals.analysis.diff.tolerance import NOISE, Tolerance, distance, relative, size
-from tensorvitals.core import findings
+from tensorvitals.core import metric_roles
 from tensorvitals.core.records import (
     GRAD_NORM,
     GRAD_SCALE,
@@ -32,7 +32,7 @@ _TIMING = re.compile(
 
 
 def is_loss(name: str) -> bool:
-    return name == OBJECTIVE or findings.is_loss(name)
+    return name == OBJECTIVE or metric_roles.is_loss(name)
 
 
 def is_learning_rate(name: str) -> bool:

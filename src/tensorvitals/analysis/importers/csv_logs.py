@@ -14,7 +14,7 @@ from tensorvitals.analysis.importers.log import Log
 from tensorvitals.analysis.importers.tabular import TabularLog, is_axis
 from tensorvitals.analysis.importers.text import FORMATS
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.findings import is_loss
+from tensorvitals.core.metric_roles import is_loss
 
 Row = tuple[int, list[str]]  # a line number, and the cells
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorvitals.analysis.importers import cells
 from tensorvitals.analysis.importers.log import MIN_UNIX_TIME, Log, Points, epochs_of, join_points
 from tensorvitals.core.errors import ReadError
-from tensorvitals.core.findings import is_loss, is_validation
+from tensorvitals.core.metric_roles import is_loss, is_validation
 from tensorvitals.store.format.schemas import Column
 
 # Column names as `_normalized` gives them, the most likely first.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from tensorvitals.core.findings import words_of
+from tensorvitals.core.metric_roles import words_of
 
 _LOADERS = ("load_state_dict", "from_pretrained", "load_from_checkpoint")
 _INSTALLED = {"site-packages", "dist-packages"}

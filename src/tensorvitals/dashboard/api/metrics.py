@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import is_loss
+from tensorvitals.core.metric_roles import is_loss
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.core.utils.table_export import csv_chunks
 from tensorvitals.dashboard.cache import ResponseCache

@@ -134,12 +134,14 @@ class Block:
         is_last: Whether this is the final block of the run.
         signals: The signals that `stats` accepts: the built-in ones, and those of the probes.
         metric_names: The names of the metrics logged in these steps.
+        all_metric_names: The names of those logged so far in the run.
         facts: The events of these steps, other than losses.
         timings: A NumPy record for each step, with the fields of `Recording.timings` except `rank`.
             GPU timings arrive late, so a step's record may be in the next block.
     """
 
     timings: NDArray[np.void] = np.empty(0, TIMING)
+    all_metric_names: tuple[str, ...] = ()
 
     def __init__(
         self,

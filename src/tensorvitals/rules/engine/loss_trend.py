@@ -1,14 +1,9 @@
 """Tracks whether the loss is falling. Many symptoms are faults only if the run is not learning."""
 
-import functools
 from collections import deque
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-
-from tensorvitals.core.findings import VALIDATION_WORDS, is_loss, is_validation, words_of
-from tensorvitals.core.records import OBJECTIVE
 
 UNKNOWN = "unknown"
 STALLED = "stalled"
@@ -17,8 +12,6 @@ FALLING = "falling"
 CONVERGED = "converged"
 
 _RECENT_STEPS = 10
-_MAX_SETS = 16
-_TRAINING_WORDS = {"train", "training", "step", "epoch"}
 # Fractions of the first loss.
 _SLOW_FRACTION = 0.9
 _FALLING_FRACTION = 0.6
@@ -67,54 +60,3 @@ class LossTrend:
             self.state = SLOW
         else:
             self.state = STALLED
-
-
-def training_loss(names: Iterable[str], chosen: tuple[str, ...] | None = None) -> str | None:
-    """Return the name of the training loss. A short name, like "loss", is likelier the total."""
-    if chosen:
-        return next((name for name in names if name in chosen), None)
-    return min(
-        training_losses(names), key=lambda name: (name != OBJECTIVE, len(name), name), default=None
-    )
-
-
-def training_losses(names: Iterable[str]) -> tuple[str, ...]:
-    return _training_losses(tuple(names))
-
-
-@functools.lru_cache(maxsize=256)
-def _training_losses(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(n for n in names if n == OBJECTIVE or (is_loss(n) and not is_validation(n)))
-
-
-class ValidationLosses:
-    """Picks the validation loss that matches the training loss.
-
-    If none matches, each may belong to a different data set, so all are picked, up to 16.
-    """
-
-    def __init__(self, chosen: tuple[str, ...] | None) -> None:
-        self._chosen = chosen
-        self._seen: set[str] = set()
-        self._picked: list[str] = []
-
-    def among(self, names: Sequence[str]) -> list[str]:
-        """Return the validation losses among all the names given so far."""
-        if self._chosen:
-            return list(self._chosen)
-        if not self._seen.issuperset(names):
-            self._seen.update(names)
-            losses = [n for n in self._seen if is_loss(n) and is_validation(n)]
-            losses = sorted((n for n in losses if "best" not in n.lower()), key=_by_length)
-            totals = {"loss"}, _own_words(training_loss(self._seen - {OBJECTIVE}) or "")
-            self._picked = losses[: 1 if losses and _own_words(losses[0]) in totals else _MAX_SETS]
-        return self._picked
-
-
-def _by_length(name: str) -> tuple[int, str]:
-    return len(name), name
-
-
-def _own_words(name: str) -> set[str]:
-    """Return the words that distinguish a loss. Digits count, as they may number the data sets."""
-    return {*words_of(name), *filter(str.isdigit, name)} - VALIDATION_WORDS - _TRAINING_WORDS

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding, is_loss
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.interrupts import reraise_interrupt
+from tensorvitals.core.metric_roles import is_loss, training_loss
 from tensorvitals.core.records import (
     CADENCE,
     OBJECTIVE,
@@ -29,7 +30,7 @@ from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.rules import BUILT_IN_RULES
 from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
-from tensorvitals.rules.engine.loss_trend import LossTrend, training_loss
+from tensorvitals.rules.engine.loss_trend import LossTrend
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.rule import Rule, notices_losses
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
@@ -87,6 +88,7 @@ class RuleRunner:
         self._causes = RootCauseFilter(report)
         self._loss_trend = LossTrend()
         self._facts: list[Fact] = []
+        self._names: dict[str, None] = {}
         self._columns = ColumnIndex(series)
         self._steps_checked = 0
         self._length = _SHORT_BLOCK
@@ -171,6 +173,8 @@ class RuleRunner:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = BlockMetrics(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._loss_trend, is_last)
+        self._names.update(dict.fromkeys(block.metric_names))
+        block.all_metric_names = tuple(self._names)
         block.timings = self._timings_of_training()
         self._facts = []
         self._timings = []
