@@ -15,6 +15,7 @@ nav:
   - Guides:
       - watching.md
       - nan.md
+      - instabilities.md
       - audit.md
       - distributed.md
       - trainers.md

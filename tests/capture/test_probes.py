@@ -1,5 +1,6 @@
 import math
 import runpy
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from training import Net, Training, mlp, scaled_step
 import tensorvitals as vitals
 from tensorvitals.analysis.layer_map import layer_map
 from tensorvitals.analysis.report import build_report
+from tensorvitals.capture.probes.base import BuiltInProbe
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.rules import TensorAllZero, TensorTooLarge
+from tensorvitals.rules.engine.rule import EarlyRule
 from tensorvitals.store import RunReader
 
 Probe = vitals.probes.Probe
@@ -374,3 +377,80 @@ def test_the_example_names_the_overloaded_expert_live_offline_and_in_the_report(
         assert alarms == [("overloaded_expert", "1.router", 2)]
     peak = build_report(path).layers[-1]
     assert (peak.name, peak.reason[:22]) == ("1.router", "expert_load[2] ends at")
+
+
+def steps_of(recording, signal):
+    return sorted({row["step"] for row in rows_of(recording, signal)})
+
+
+@pytest.mark.parametrize(("every", "steps"), [(1, [0, 4, 8, 12]), (3, [0, 6, 9, 12])])
+def test_a_periodic_probe_runs_in_the_first_recorded_step_of_each_period(every, steps):
+    probe = UnitMeans()
+    probe.every = 4
+    assert steps_of(Training().record(14, every=every, probes=probe), "unit_mean") == steps
+
+
+class Sampled(BuiltInProbe):
+    signal = "sampled"
+
+    def __init__(self, ops=None):
+        self.ops = ops
+        self.calls = 0
+
+    def wants(self, name, module):
+        return name == "0"
+
+    def on_forward(self, step, name, module, inputs, output):
+        self.calls += 1
+        if self.ops is not None:
+            step.add_cost(self.ops)
+            step.record(name, 1.0)
+
+
+def test_a_built_in_probe_runs_less_often_the_more_it_costs():
+    cheap, costly = (
+        steps_of(Training().record(70, probes=Sampled(ops)), "sampled") for ops in (0, 1000)
+    )
+    assert costly == [0, 1, 2]
+    assert cheap[:3] == costly
+    assert cheap[3] in (8, 16, 32)
+    assert cheap[3:] == list(range(cheap[3], 70, cheap[3]))
+
+
+def test_a_built_in_probe_that_does_not_apply_stops_and_is_no_gap():
+    probe = Sampled()
+    recording = Training().record(70, probes=probe)
+    assert probe.calls == 3
+    assert not [gap for gap in recording.coverage if gap["signal"] == "sampled"]
+
+
+def test_a_step_between_those_of_a_probe_makes_no_call_for_it():
+    def calls_in_a_step(probes):
+        training = Training()
+        calls = []
+        with training.watch(probes=probes):
+            training.run(11)
+            sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+            training.run(1)
+            sys.setprofile(None)
+        return [code.co_name for code in calls if "tensorvitals" in code.co_filename]
+
+    assert calls_in_a_step([Sampled(0)]) == calls_in_a_step([])
+
+
+def test_an_early_rule_sees_each_step_once_and_soon_live_and_offline():
+    class Early(EarlyRule):
+        kind = "early"
+        _signal = "unit_mean"
+
+        def check(self, block):
+            steps = block.stats("unit_mean").steps.tolist()
+            assert steps == list(range(block.first, block.last + 1))
+            assert not block.stats("output").present.any()
+            yield self.finding(step=block.first, where="", message=str(block.last), severity="note")
+
+    recording = Training().record(150, probes=UnitMeans(), rules=[Early()])
+    spans = sorted((finding.step, int(finding.message)) for finding in recording.findings)
+    assert [step for first, last in spans for step in range(first, last + 1)] == list(range(150))
+    assert spans[-3:-1] == [(113, 128), (129, 144)]
+    assert vitals.check(recording.path, [Early()]) == recording.findings

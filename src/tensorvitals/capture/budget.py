@@ -154,7 +154,8 @@ class Budget(StepListener):
             return
         backend = self._recorder.backend
         uses_ops = isinstance(backend, AsyncBackend) and backend.reads_with_ops()
-        read_share, steady_share = self._counts.take_shares(uses_ops)
+        probes = self._recorder.probe_costs.values()
+        read_share, steady_share = self._counts.take_shares(uses_ops, probes)
         period = choose_period(read_share, steady_share, self._budget)
         if self._recorder.sink.is_distributed:
             period = self._agree(step, period)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -44,6 +45,9 @@ class StepListener:
 
     def before_step(self, step: Step) -> None:
         """A step is about to begin. A listener may still call `step.record`."""
+
+    def on_due_step(self, step: Step) -> None:
+        """Follows `before_step` once `Listeners.due_at` is reached. It may call `set_paused`."""
 
     def on_step_begin(self, step: Step) -> None:
         """The step has begun, and its first forward has not run yet."""
@@ -217,9 +221,14 @@ class Listeners(StepListener):
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._all: list[StepListener] = []
+        self._handlers: dict[str, dict[StepListener, Handler]] = {event: {} for event in _EVENTS}
         self._by_event: dict[str, list[StepListener]] = {event: [] for event in _EVENTS}
         self._in_routine: dict[str, list[Handler]] = {event: [] for event in _EVENTS}
+        self._paused: set[StepListener] = set()
+        # For each layer that a listener wants: the list that its hook has, and all who want it.
+        self._of_layers: dict[StepListener, list[tuple[list[Handler], list[StepListener]]]] = {}
         self._on_error = on_error
+        self.due_at = math.inf  # the number of the step from which `on_due_step` is emitted
         self.is_routine = False  # the open step is known to be a routine step
         for event, listeners in self._by_event.items():
             setattr(self, event, self._emitter(event, listeners, self._in_routine[event]))
@@ -229,9 +238,20 @@ class Listeners(StepListener):
             self._all.append(listener)
             for event in _EVENTS:
                 if getattr(type(listener), event) is not getattr(StepListener, event):
-                    self._by_event[event].append(listener)
-                    if not (listener.only_inspects and event in _WITHIN_A_STEP):
-                        self._in_routine[event].append(getattr(listener, event))
+                    self._handlers[event][listener] = getattr(listener, event)
+        for event in _EVENTS:
+            self._subscribe(event)
+
+    def set_paused(self, listener: StepListener, is_paused: bool) -> None:
+        """Leave a listener out of the events within a step, or take it back in, between steps."""
+        if is_paused == (listener in self._paused):
+            return
+        self._paused ^= {listener}
+        for event in _WITHIN_A_STEP:
+            if listener in self._handlers[event]:
+                self._subscribe(event)
+        for handlers, interested in self._of_layers.get(listener, ()):
+            handlers[:] = [one.on_module_call for one in interested if one not in self._paused]
 
     def find(self, kind: type[T]) -> T:
         """Return the first listener of a class."""
@@ -239,10 +259,10 @@ class Listeners(StepListener):
 
     def methods(self) -> list[tuple[object, str]]:
         """Return each listener with each event that it overrides."""
-        return [(one, event) for event, listeners in self._by_event.items() for one in listeners]
+        return [(one, event) for event, listeners in self._handlers.items() for one in listeners]
 
-    def module_emitter(self, layer: Layer) -> Callable[..., None] | None:
-        """Return a function that emits `on_module_call` for a layer, or None if nobody wants it."""
+    def module_handlers(self, layer: Layer) -> list[Handler]:
+        """Return the handlers of `on_module_call` for a layer. `set_paused` updates the list."""
         interested = []
         for listener in self._all:
             try:
@@ -250,8 +270,19 @@ class Listeners(StepListener):
                     interested.append(listener)
             except BaseException as error:
                 self._on_error(error)
-        handlers = [listener.on_module_call for listener in interested]
-        return self._emitter("on_module_call", interested, handlers) if interested else None
+        handlers: list[Handler] = [o.on_module_call for o in interested if o not in self._paused]
+        for listener in interested:
+            self._of_layers.setdefault(listener, []).append((handlers, interested))
+        return handlers
+
+    def _subscribe(self, event: str) -> None:
+        listeners = list(self._handlers[event])
+        in_routine = listeners
+        if event in _WITHIN_A_STEP:
+            listeners = [one for one in listeners if one not in self._paused]
+            in_routine = [one for one in listeners if not one.only_inspects]
+        self._by_event[event][:] = listeners
+        self._in_routine[event][:] = map(self._handlers[event].__getitem__, in_routine)
 
     def _emitter(
         self, event: str, listeners: list[StepListener], in_routine: list[Handler]

@@ -22,6 +22,7 @@ from tensorvitals.capture.backends import (
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.capture.histograms import HistogramCollector
 from tensorvitals.capture.protocols import Sink, TensorSaver
+from tensorvitals.capture.step_cost import ProbeCost
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.console import warn
 from tensorvitals.stats.accumulator import NOT_READ, new_accumulator
@@ -65,6 +66,7 @@ class Recorder:
         self.is_scaled = False
         self.seconds = 0.0  # spent in the hooks, besides `accumulator.seconds`
         self.one_off_seconds: defaultdict[str, float] = defaultdict(float)  # of those, by kind
+        self.probe_costs: dict[object, ProbeCost] = {}  # of each probe's latest step
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered
         self.gap_reasons: dict[tuple[str, str | None], str] = {}  # by name and signal
         self._indices: dict[SeriesKey, int] = {}

@@ -1,6 +1,8 @@
 """Estimates from counts what a step takes on a GPU, and what reading its tensors adds."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tensorvitals.capture.model_index import ModelIndex
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.stats.device import ops
 from tensorvitals.torch_internals import own_parameters
 from tensorvitals.torch_internals.pytree import tensor_leaves
@@ -28,12 +30,21 @@ _OPTIMIZER_PASSES = 7  # over a weight's bytes: Adam reads four tensors and writ
 _SHARING_A_LAUNCH = ("weight", "update", "buffer")
 
 
+@dataclass
+class ProbeCost:
+    """The ops that a probe runs in one step, and the values that they read."""
+
+    ops: float = 0
+    values: float = 0
+
+
 class StepCounts:
     """Sums the sizes of the tensors in the steps that are read."""
 
     def __init__(self, model_index: ModelIndex, series: list[SeriesKey]) -> None:
         self._model_index = model_index
         self._series = series
+        self._steps = 0
         self._tokens = 0
         self._is_autocast = False
         self._calls = np.zeros(0)  # by series
@@ -47,25 +58,28 @@ class StepCounts:
                 self._tokens += len(tensor) if tensor.is_floating_point() else tensor.numel()
 
     def add_step(self, rows: NDArray[np.void]) -> None:
+        self._steps += 1
         size = len(self._series)
         added = (0, size - len(self._calls))
         self._calls = np.pad(self._calls, added) + np.bincount(rows["series"], rows["calls"], size)
         self._values = np.pad(self._values, added)
         self._values += np.bincount(rows["series"], rows["count"], size)
 
-    def take_shares(self, uses_ops: bool) -> tuple[float, float]:
+    def take_shares(self, uses_ops: bool, probes: Iterable[ProbeCost]) -> tuple[float, float]:
         """Return what reading layers, and reading gradients, add to a bare step. Reset the sums."""
         calls: defaultdict[str, float] = defaultdict(float)  # by signal
         values: defaultdict[str, float] = defaultdict(float)
         outputs: dict[str, float] = {}  # the values, by layer
         sums = zip(self._series, self._calls.tolist(), self._values.tolist(), strict=False)
         for series, own_calls, own_values in sums:
-            if series.mode == "train":
+            if series.mode == "train" and series.signal in SIGNALS:
                 calls[series.signal] += own_calls
                 values[series.signal] += own_values
                 if (series.signal, series.slot) == ("output", 0) and own_calls:
                     outputs[series.name] = own_values
         flops = self._flops(outputs)
+        steps = self._steps
+        self._steps = 0
         self._tokens = 0
         self._calls = np.zeros(0)
         self._values = np.zeros(0)
@@ -92,6 +106,9 @@ class StepCounts:
         read = (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
         read += (_LAUNCH_SECONDS + _HOST_SECONDS_PER_READ) * sum(calls.values())
         read += _HOST_SECONDS_PER_WEIGHT * shared
+        for probe in probes:  # once reads are rare, every probe runs in each of them
+            seconds = _HOST_SECONDS_PER_OP * probe.ops + 4 * probe.values / _BYTES_PER_SECOND
+            read += steps * seconds
         if uses_ops:
             read_bytes = activation_bytes + 2 * gradient_bytes
             chunks = sum(calls.values()) + shared + gradients

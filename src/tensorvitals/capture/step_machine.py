@@ -299,6 +299,8 @@ class StepMachine:
             step.begun = True
             self._has_begun = True
             self._emit.before_step(step)
+            if step.number >= self._emit.due_at:
+                self._emit.on_due_step(step)
             self._emit.on_step_begin(step)
             is_inspected = step.inspects_loss or self.recorder.details is not None
             is_dumped = self.recorder.dumper is not None

@@ -34,6 +34,7 @@ from tensorvitals.capture.nonfinite.unread_validation import UnreadValidation
 from tensorvitals.capture.overhead import OverheadMeter
 from tensorvitals.capture.parameters import ParameterRecorder
 from tensorvitals.capture.probes.listener import ProbeListener
+from tensorvitals.capture.probes.schedule import ProbeSchedule
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state.loads import LoadTracker
@@ -133,6 +134,7 @@ class Watcher:
                 UnfilledTensors(config.model_index, self.loads, self.recorder),
                 ScheduleTracker(self.passes, self.recorder),
                 SampleRecurrence(self.passes, self.recorder, config.settings.batch_dim),
+                ProbeSchedule(probes, self.listeners, self.recorder),
                 *probes,
                 *extra_listeners,
                 self.steps.forward_nodes,

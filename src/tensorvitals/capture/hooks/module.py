@@ -70,7 +70,7 @@ class ModuleHook:
         self._calls = context.calls
         self._recorder = context.recorder
         self._attributes = attributes
-        self._emit_call = context.listeners.module_emitter(layer)
+        self._on_call = context.listeners.module_handlers(layer)
         # Set once it is known that recording the output needs nothing else.
         self._shortcut: OutputShortcut | None = None
         self._add_output = context.recorder.accumulator.add_output
@@ -139,7 +139,7 @@ class ModuleHook:
         if not stack or stack[-1][LAYER] is not self.layer:
             return  # an earlier pre-hook raised, or `watch` was called during this call
         try:
-            shortcut = self._shortcut
+            shortcut = None if self._on_call else self._shortcut
             if not (shortcut and stack.is_routine and self._add_output(shortcut, output)):
                 self._after_any_call(module, args, kwargs, output)
         except BaseException as error:
@@ -161,8 +161,12 @@ class ModuleHook:
         self._leave(module, output, mode)
         if output is None:  # as when it has raised
             self._context.listeners.on_no_output()
-        elif self._emit_call and mode in _RECORDED and kwargs is not _IN_GRAPH:
-            self._emit_call(self._context.steps.step, self.layer, (args, kwargs), output)
+        elif mode in _RECORDED and kwargs is not _IN_GRAPH:
+            for handler in self._on_call:
+                try:
+                    handler(self._context.steps.step, self.layer, (args, kwargs), output)
+                except BaseException as error:
+                    self._recorder.report_internal_error(error)
         self._recorder.seconds += perf_counter() - started
 
     def _report_or_postpone(self, error: BaseException, caller: FrameType) -> None:
@@ -239,7 +243,7 @@ class ModuleHook:
 
     def _find_shortcut(self) -> OutputShortcut | None:
         series = self._series.get(("output", 0, TRAIN))
-        if series is None or self._attributes or self._is_encoder_layer or self._emit_call:
+        if series is None or self._attributes or self._is_encoder_layer:
             return None
         if not self._takes_output_grad:
             return None

@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import Backend, DeferredResult
 from tensorvitals.capture.model_index import TensorRefs
+from tensorvitals.capture.step_cost import ProbeCost
 from tensorvitals.core.errors import UsageError
 from tensorvitals.stats.moments import MomentsBatch
 
 MAX_SLOTS = 4096  # each is a stored row in every step
+_OPS_PER_RECORD = 4  # as costly as measuring a vector and merging its rows
 
 
 class Probe:
@@ -23,6 +25,8 @@ class Probe:
         signal: The name under which the values are stored: lower-case letters, digits and
             underscores, and unlike any built-in signal. A probe that gets several signals from
             one computation gives a tuple of names.
+        every: The probe runs in one step of this many, and costs nothing in the others. If such a
+            step is not recorded, it runs in the next one that is.
 
     Example:
         ```python
@@ -39,6 +43,7 @@ class Probe:
     """
 
     signal: str | tuple[str, ...]
+    every: int = 1
 
     def wants(self, name: str, module: nn.Module) -> bool:
         """Choose the modules for `on_forward`, among those that `layers` and `exclude` select.
@@ -91,6 +96,21 @@ class Probe:
         """
 
 
+class BuiltInProbe(Probe):
+    """A probe that is on by default, and so must fit the overhead budget.
+
+    It runs in the first three recorded steps, and then in one step of `every`, which is a power of
+    two. On a CPU the period is longer if the cost that the probe reports with `step.add_cost` would
+    pass 0.5% of the training. On a GPU that cost counts in the budget for reading layers.
+
+    It does not see validation. If it records nothing in its first steps it does not apply to the
+    model, and is not run again until the model's structure changes. That is no gap in the coverage:
+    it reports those with `step.add_gap`.
+    """
+
+    every = 8
+
+
 class Measurement(NamedTuple):
     """What one call of `record` or `record_stats` measured: a row for each slot."""
 
@@ -116,6 +136,8 @@ class ProbeStep:
         parameters: TensorRefs,
         kwargs: dict[str, Any],
         grad_scale: Tensor | float,
+        cost: ProbeCost,
+        gaps: dict[tuple[str, str | None], str],
     ) -> None:
         self.kwargs = kwargs
         self._signals = signals
@@ -123,6 +145,8 @@ class ProbeStep:
         self._measured = measured
         self._parameters = parameters
         self._grad_scale = grad_scale
+        self._cost = cost
+        self._gaps = gaps
 
     def record(
         self, name: str, value: Tensor | float | Sequence[float], *, signal: str | None = None
@@ -148,6 +172,7 @@ class ProbeStep:
                 f"{value.dtype} of shape {tuple(value.shape)}. Reduce it, or use record_stats."
             )
         if value.numel():
+            self.add_cost(_OPS_PER_RECORD)
             read = self._backend.measure_elements(value)
             self._measured.append(Measurement(name, signal, 0, value.numel(), read))
 
@@ -170,7 +195,28 @@ class ProbeStep:
             raise UsageError(f"record_stats takes a tensor, but got a {type(tensor).__name__}.")
         if not isinstance(slot, int) or not 0 <= slot < MAX_SLOTS:
             raise UsageError(f"slot takes a whole number below {MAX_SLOTS}, but got {slot!r}.")
+        self.add_cost(_OPS_PER_RECORD, tensor.numel())
         self._measured.append(Measurement(name, signal, slot, 1, self._backend.measure((tensor,))))
+
+    def add_cost(self, ops: int, values: int = 0) -> None:
+        """Count the probe's work, so that a budget can allow for it. Recording counts itself.
+
+        Args:
+            ops: How many torch ops it ran.
+            values: How many values those ops read, in all.
+        """
+        self._cost.ops += ops
+        self._cost.values += values
+
+    def add_gap(self, name: str, reason: str, *, signal: str | None = None) -> None:
+        """List something that the probe cannot see in the run's coverage.
+
+        Args:
+            name: The name of the module or parameter.
+            reason: Why it is not recorded.
+            signal: Which of the probe's signals it is, if the probe has several.
+        """
+        self._gaps[name, self._checked_signal(name, signal)] = reason
 
     def parameters(self, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
         """Iterate over the watched parameters that an optimizer holds.

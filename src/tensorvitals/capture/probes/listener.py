@@ -11,15 +11,16 @@ from torch import Tensor
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import Number
 from tensorvitals.capture.guard import reraise_if_users
-from tensorvitals.capture.hooks.call_stack import IGNORE, TRAIN, ModuleCallStack
+from tensorvitals.capture.hooks.call_stack import EVAL, IGNORE, TRAIN, ModuleCallStack
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, TensorRefs
 from tensorvitals.capture.probes import defaults
-from tensorvitals.capture.probes.base import Measurement, Probe, ProbeStep
+from tensorvitals.capture.probes.base import BuiltInProbe, Measurement, Probe, ProbeStep
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.capture.step import Step
+from tensorvitals.capture.step_cost import ProbeCost
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.selectors import is_probe_signal_name
@@ -36,6 +37,10 @@ def check_probes(probes: Any) -> list[Probe]:
             raise UsageError(f"probes takes instances of vitals.probes.Probe, not {probe!r}.")
         if not (signals := signals_of([probe])):
             raise UsageError(f'{type(probe).__name__} must set `signal`, such as "expert_load".')
+        if isinstance(probe.every, bool) or not isinstance(probe.every, int) or probe.every < 1:
+            raise UsageError(
+                f"{type(probe).__name__}.every takes a whole number from 1, not {probe.every!r}."
+            )
         for signal in signals:
             if not is_probe_signal_name(signal):
                 raise UsageError(
@@ -57,13 +62,13 @@ class ProbeListener(StepListener):
     """Calls one probe in recorded steps, and merges what it records into the step's rows.
 
     The rows bypass the NaN detector, the histograms and the dumps. A probe that raises is
-    switched off.
+    switched off. `ProbeSchedule` pauses this listener in the steps that the probe leaves out.
     """
 
     def __init__(
         self, probe: Probe, recorder: Recorder, calls: ModuleCallStack, parameters: TensorRefs
     ) -> None:
-        self._probe = probe
+        self.probe = probe
         self._signals = signals_of([probe])
         self._recorder = recorder
         self._calls = calls
@@ -71,27 +76,32 @@ class ProbeListener(StepListener):
         self._series: dict[tuple[str, str, int, int, str], list[int]] = {}
         self._is_updating = False  # False in a step that a GradScaler skips
         self._is_off = False
-        self._set_gap(_NOTHING_RECORDED)
+        self._is_built_in = isinstance(probe, BuiltInProbe)
+        self._latest_step = -1  # in which the probe was called
+        self.cost = ProbeCost()  # of that step
+        self.has_recorded = False
+        self.saw_skipped_step = False  # in the latest update
+        if not self._is_built_in:
+            self._set_gap(_NOTHING_RECORDED)
 
     def wants_module(self, layer: Layer) -> bool:
         is_candidate = layer.selected and self._overrides("on_forward")
-        return is_candidate and bool(self._call(self._probe.wants, layer.name, layer.module))
+        return is_candidate and bool(self._call(self.probe.wants, layer.name, layer.module))
 
     def on_module_call(self, step: Step, layer: Layer, inputs: Any, output: Any) -> None:
         calls = self._calls
         mode = calls.mode
+        if mode is EVAL and self._is_built_in:
+            return
         args, kwargs = inputs
         measured: list[Measurement] = []
         probe_step = self._new_step(measured, kwargs)
         try:
             calls.mode = IGNORE  # so that a module which the probe calls is not recorded again
-            self._call(self._probe.on_forward, probe_step, layer.name, layer.module, args, output)
+            self._call(self.probe.on_forward, probe_step, layer.name, layer.module, args, output)
         finally:
             calls.mode = mode
-        if calls.pending is None:
-            self._record(measured, mode)
-        else:
-            calls.pending.on_record.append(functools.partial(self._record, measured))
+        self._record_in_forward(measured)
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         self._is_updating = True
@@ -102,27 +112,41 @@ class ProbeListener(StepListener):
         if optimizer and step.recorded and self._is_updating and self._overrides("before_update"):
             measured: list[Measurement] = []
             probe_step = self._new_step(measured, {}, optimizer.gradient_scale())
-            self._call(self._probe.before_update, probe_step, optimizer.optimizer)
+            self._call(self.probe.before_update, probe_step, optimizer.optimizer)
             self._record(measured, TRAIN)
 
     def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
         # Whether a fused optimizer did nothing is known only once it has been read from the device.
         if step.recorded and was_skipped != 1.0 and self._overrides("after_update"):
             measured: list[Measurement] = []
-            self._call(self._probe.after_update, self._new_step(measured, {}), optimizer.optimizer)
+            self._call(self.probe.after_update, self._new_step(measured, {}), optimizer.optimizer)
             self._record(measured, TRAIN, was_skipped)
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        self.saw_skipped_step = not self._is_updating or step.is_skipped
         self._is_updating = False
 
     def _overrides(self, event: str) -> bool:
-        return getattr(type(self._probe), event) is not getattr(Probe, event)
+        return getattr(type(self.probe), event) is not getattr(Probe, event)
 
     def _new_step(
         self, measured: list[Measurement], kwargs: dict[str, Any], grad_scale: Tensor | float = 1.0
     ) -> ProbeStep:
-        backend = self._recorder.backend
-        return ProbeStep(self._signals, backend, measured, self._parameters, kwargs, grad_scale)
+        recorder = self._recorder
+        if self._latest_step != recorder.sink.step:
+            self._latest_step = recorder.sink.step
+            self.cost = ProbeCost()
+            recorder.probe_costs[self._signals] = self.cost
+        return ProbeStep(
+            self._signals,
+            recorder.backend,
+            measured,
+            self._parameters,
+            kwargs,
+            grad_scale,
+            self.cost,
+            recorder.gap_reasons,
+        )
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
         if self._is_off:
@@ -140,7 +164,7 @@ class ProbeListener(StepListener):
         frames = traceback.extract_tb(error.__traceback__)
         frame = frames[min(2, len(frames) - 1)]  # the probe's own method
         reason = (
-            f"the probe {type(self._probe).__name__} raised {type(error).__name__}: {error} (at "
+            f"the probe {type(self.probe).__name__} raised {type(error).__name__}: {error} (at "
             f"{Path(frame.filename).name}:{frame.lineno}) in step {self._recorder.sink.step}"
         )
         self._set_gap(reason)
@@ -149,8 +173,15 @@ class ProbeListener(StepListener):
     def _set_gap(self, reason: str) -> None:
         self._recorder.gap_reasons.update((("", signal), reason) for signal in self._signals)
 
+    def _record_in_forward(self, measured: list[Measurement]) -> None:
+        if (pending := self._calls.pending) is None:
+            self._record(measured, self._calls.mode)
+        else:
+            pending.on_record.append(functools.partial(self._record, measured))
+
     def _record(self, measured: list[Measurement], mode: str, was_skipped: Number = 0.0) -> None:
         if measured:
+            self.has_recorded = True
             self._recorder.after_sync(self._merge, measured, mode, was_skipped)
 
     def _merge(self, measured: list[Measurement], mode: str, was_skipped: Number) -> None:

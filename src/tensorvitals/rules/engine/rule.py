@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from tensorvitals.core.errors import UsageError
@@ -141,6 +141,31 @@ class Rule:
             for name in names
             if name != "kind" and not name.startswith("_") and hasattr(cls, name)
         }
+
+
+class EarlyRule(Rule):
+    """Base class for a rule that warns early, from the probes' signals and the metrics alone.
+
+    Its `check` is given short blocks: one ends with every step that is a multiple of 16, in which
+    the built-in probes run, and with every ordinary block. Every step is in exactly one, live and
+    in `vitals.check`. Such a block has the metrics, the facts and the probes' statistics, and its
+    `steps` are those in which a probe ran. It has no layer statistics, units or timings, and its
+    `progress` is that of the latest ordinary block.
+
+    `check` runs six times as often as that of other rules, so it should return early while all is
+    well. A subclass that needs a probe names its signal in `_signal`. It is then called only for
+    the blocks that have the signal, and costs nothing in a run without it.
+    """
+
+    _signal: str | None = None
+
+    def applies_to(self, signals: Collection[str]) -> bool:
+        """Return whether to check a block that has these signals.
+
+        Args:
+            signals: The probes' signals that the block has statistics for.
+        """
+        return self._signal is None or self._signal in signals
 
 
 def _checked(rule: str, name: str, value: Any, default: Any) -> Any:

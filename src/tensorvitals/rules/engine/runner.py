@@ -18,6 +18,7 @@ from tensorvitals.core.records import (
     CADENCE,
     OBJECTIVE,
     ROW,
+    SIGNALS,
     TIMING,
     Fact,
     MetricsRecord,
@@ -32,7 +33,7 @@ from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
 from tensorvitals.rules.engine.loss_trend import LossTrend
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
-from tensorvitals.rules.engine.rule import Rule, notices_losses
+from tensorvitals.rules.engine.rule import EarlyRule, Rule, notices_losses
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
 from tensorvitals.rules.watchpoints.config import is_storable
 
@@ -44,6 +45,7 @@ _LONG_BLOCK = 100
 _EARLY_STEPS = 100
 _HEAVY_STEP_VALUES = 20_000_000
 _MAX_BLOCK_BYTES = 8 << 20
+_EARLY_PERIOD = 16  # steps between the checks of an `EarlyRule`
 
 
 def check_rules(rules: Any) -> list[Rule]:
@@ -81,6 +83,8 @@ class RuleRunner:
         self, rules: list[Rule], series: list[SeriesKey], report: Callable[[Finding], None]
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
+        self._early_rules = [rule for rule in rules if isinstance(rule, EarlyRule)]
+        self._checkers = [rule for rule in self._checkers if rule not in self._early_rules]
         self._fact_rules = [rule for rule in rules if type(rule).notice is not Rule.notice]
         self._loss_rules = list(filter(notices_losses, self._fact_rules))
         self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
@@ -101,6 +105,8 @@ class RuleRunner:
         self._timings: list[bytes] = []
         self._profiled: list[tuple[int, int]] = []  # the first and last step of each profile
         self._logged_losses: list[Fact] = []
+        # The steps, rows, metrics and facts of the open block that the early rules have seen.
+        self._seen_early = 0, 0, 0, 0
 
     def add_rows(self, rows: bytes) -> None:
         self._rows.append(rows)
@@ -167,7 +173,35 @@ class RuleRunner:
         if self._first is None:
             self._first = step
         if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
+            self._check_early(range(self._first, step + 1), is_last)
+            self._seen_early = 0, 0, 0, 0
             self._check(range(self._first, step + 1), is_last)
+        elif not step % _EARLY_PERIOD:
+            self._check_early(range(self._first, step + 1), is_last)
+
+    @ignore_float_errors
+    def _check_early(self, span: range, is_last: bool) -> None:
+        """Run the early rules on the steps of the open block that they have not seen."""
+        steps, chunks, metrics, facts = self._seen_early
+        self._seen_early = len(span), len(self._rows), len(self._metrics), len(self._facts)
+        series = self._columns.series
+        of_probes = self._columns.cached(
+            "of_probes", len(series), lambda: np.array([s.signal not in SIGNALS for s in series])
+        )
+        rows = np.empty(0, ROW)
+        if of_probes.any():
+            rows = np.frombuffer(b"".join(self._rows[chunks:]), ROW)
+            rows = rows[of_probes[rows["series"]]]
+        signals = {series[index].signal for index in set(rows["series"].tolist())}
+        rules = [rule for rule in self._early_rules if rule.applies_to(signals)]
+        if rules and span[steps:]:
+            records = (
+                BlockMetrics(self._metrics[metrics:]),
+                list[UnitActivity](),
+                self._facts[facts:],
+            )
+            block = Block(span[steps:], rows, self._columns, *records, self._loss_trend, is_last)
+            self._call_rules(rules, methodcaller("check", block))
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
@@ -224,6 +258,7 @@ class RuleRunner:
     def _disable(self, rule: Rule, error: Exception) -> None:
         reraise_interrupt(error)
         self._checkers = [other for other in self._checkers if other is not rule]
+        self._early_rules = [other for other in self._early_rules if other is not rule]
         self._fact_rules = [other for other in self._fact_rules if other is not rule]
         self._loss_rules = [other for other in self._loss_rules if other is not rule]
         self._dump_readers = [other for other in self._dump_readers if other is not rule]
