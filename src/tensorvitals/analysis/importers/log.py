@@ -41,6 +41,8 @@ class Log:
     config: dict[str, Any] = field(default_factory=dict)
     # Names that were left out or may mislead, each with the reason.
     remarks: dict[str, str] = field(default_factory=dict)
+    # If the log compares several runs, the names of each one's metrics.
+    runs: dict[str, list[str]] = field(default_factory=dict)
 
 
 def epochs_of(epochs: Column, steps: Column, first: int | None = None) -> list[Epoch]:

@@ -125,6 +125,9 @@ class ImportedReader(RunSource):
     def epochs(self) -> list[Epoch]:
         return list(self._contents.epochs)
 
+    def compared_runs(self) -> dict[str, list[str]]:
+        return self._contents.runs
+
     def disk_bytes(self) -> int:
         return sum(size for _, size, _ in self._stamps)
 

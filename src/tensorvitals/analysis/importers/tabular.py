@@ -15,12 +15,18 @@ from tensorvitals.core.metric_roles import is_loss, is_validation
 from tensorvitals.store.format.schemas import Column
 
 # Column names as `_normalized` gives them, the most likely first.
-_STEP = ("globalstep", "trainerglobalstep", "step", "steps", "iteration", "iter", "currentsteps")
+_STEP = (
+    *("globalstep", "trainerglobalstep", "trainglobalstep", "timetotaltimesteps", "numupdates"),
+    *("step", "steps", "iteration", "iter", "currentsteps", "totaltimesteps"),
+)
 _BATCH = ("batchidx", "batch")
 _EPOCH = ("epochnum", "epoch", "epochs")
 _TIME = ("walltime", "timestamp", "time", "datetime", "createdat", "date")
 _NAME = ("name", "metric", "metricname", "tag", "key")
 _VALUE = ("value", "metricvalue")
+
+_RUN_SEPARATOR = " - "  # W&B exports a chart with a column "RUN - METRIC" for each run
+_BAND_SUFFIXES = ("__MIN", "__MAX")
 
 _MAX_STEP = 2**53
 _MAX_SPLITS = 16  # a column with more words is free text
@@ -65,6 +71,7 @@ class TabularLog:
 
     def to_log(self, has_fixed_schema: bool = False) -> Log:
         """Convert the rows. A fixed schema counts epochs from 1, and has no time or name column."""
+        is_chart = self._drop_chart_bands()
         epochs = self._axis(_EPOCH)
         steps = self._steps(epochs)
         times = np.full(len(steps), np.nan) if has_fixed_schema else self._times()
@@ -76,7 +83,20 @@ class TabularLog:
             names, rows, codes, values = self._wide()
         points = Points(steps[rows], codes, values, times[rows], ranks[rows])
         ended = [] if epochs is None else epochs_of(epochs, steps, 1 if has_fixed_schema else None)
-        return Log(names, join_points([points]), ended, remarks=self._remarks)
+        runs = _runs_of(names, is_chart)
+        return Log(names, join_points([points]), ended, remarks=self._remarks, runs=runs)
+
+    def _drop_chart_bands(self) -> bool:
+        """Remove the columns that W&B adds to a chart's export. Return whether there were any."""
+        added = [
+            name
+            for name in self._columns
+            if (name.endswith(_BAND_SUFFIXES) and name.rpartition("__")[0] in self._columns)
+            or name.endswith(f"{_RUN_SEPARATOR}_step")
+        ]
+        for name in added:
+            del self._columns[name]
+        return bool(added)
 
     def _find(self, titles: Sequence[str]) -> str | None:
         known = {_normalized(name): name for name in reversed(self._columns)}
@@ -129,15 +149,49 @@ class TabularLog:
                 f"{self.path}, {self._at(row)}: {name} is {steps[row]:g}, but a step is a whole "
                 "number. Correct it, or rename the column."
             )
-        steps = _forward_fill(steps)
-        if epochs is not None and _are_steps(epochs).all():
-            begins = np.flatnonzero(np.diff(_forward_fill(epochs)) > 0) + 1
-            if len(begins) and (steps[begins] < steps[begins - 1]).all():
-                self._remarks[name or ""] = "it restarts in each epoch, so steps are accumulated"
-                before = np.zeros_like(steps)
-                before[begins] = steps[begins - 1] + (steps.min() == 0)
-                steps += before.cumsum()
-        return steps
+        if epochs is None or not _are_steps(epochs).all():
+            return _forward_fill(steps)
+        self._clear_epoch_counts(steps, epochs)
+        epochs = _forward_fill(epochs)
+        # Validation rows may count their own batches, so only training rows show a restart.
+        training = np.where(self._validation_rows(), np.nan, steps)
+        counted = _accumulate(_forward_fill(training), epochs, ~np.isnan(training))
+        if counted is None:
+            return _forward_fill(steps)
+        self._remarks[name or ""] = "it restarts in each epoch, so steps are accumulated"
+        return counted
+
+    def _clear_epoch_counts(self, steps: Column, epochs: Column) -> None:
+        """Clear the steps of rows that give the epoch as their step, as mmengine's validation does.
+
+        A metric that training rows have too is renamed in those rows.
+        """
+        has_epoch = ~np.isnan(epochs)
+        is_behind = steps < _forward_fill(np.where(has_epoch, steps, np.nan))
+        is_behind &= ~has_epoch & (has_epoch.cumsum() > 0)
+        if (
+            not is_behind.any()
+            or not np.isin((steps - _forward_fill(epochs))[is_behind], (0, 1)).all()
+        ):
+            return
+        steps[is_behind] = np.nan
+        for name, (rows, contents) in list(self._columns.items()):
+            if is_behind[rows].any() and not is_behind[rows].all() and not self._is_clock(name):
+                del self._columns[name]
+                for row, cell in zip(rows, contents, strict=True):
+                    column = self._columns[f"val/{name}" if is_behind[row] else name]
+                    column[0].append(row)
+                    column[1].append(cell)
+
+    def _is_clock(self, name: str) -> bool:
+        return name != "time" and _normalized(name) in _TIME  # "time" may be a duration
+
+    def _validation_rows(self) -> Column:
+        is_marked = np.zeros(len(self._row_numbers), bool)
+        for rows, contents in self._columns.values():
+            if contents and isinstance(contents[0], str) and _is_split_column(contents):
+                is_marked[rows] = [isinstance(c, str) and is_validation(c) for c in contents]
+        return is_marked
 
     def _times(self) -> Column:
         if (name := self._find(_TIME)) is not None:
@@ -246,10 +300,36 @@ class TabularLog:
         return f"{self._unit} {self._row_numbers[row]:,}"
 
 
+def _accumulate(steps: Column, epochs: Column, has_step: Column) -> Column | None:
+    """Return steps that count on over epochs, or None if they do not restart in each."""
+    rows = np.flatnonzero(has_step)
+    begins = rows[1:][np.diff(epochs[rows]) > 0]
+    if not len(begins) or (steps[begins] >= steps[begins - 1]).any():
+        return None
+    before = np.zeros_like(steps)
+    before[begins] = steps[begins - 1] + (steps.min() == 0)
+    return np.asarray(steps + before.cumsum())
+
+
+def _runs_of(names: list[str], is_chart: bool) -> dict[str, list[str]]:
+    """Return each run's metrics, if the names are those of several runs in a W&B chart."""
+    runs = defaultdict(list)
+    metrics = set()
+    for name in names:
+        run, _, metric = name.rpartition(_RUN_SEPARATOR)
+        runs[run].append(name)
+        metrics.add(metric)
+    runs.pop("", None)
+    # Without W&B's own columns, "train - loss" and "val - loss" are more likely one run.
+    is_chart = is_chart or (len(metrics) < len(names) and not _is_split_column(list(runs)))
+    return dict(runs) if is_chart and len(runs) > 1 else {}
+
+
 def _is_split_column(contents: list[Any]) -> bool:
     words = {cell for cell in contents if isinstance(cell, str)}
-    has_both = any(map(is_validation, words)) and any("train" in word.lower() for word in words)
-    return has_both and len(words) <= _MAX_SPLITS
+    if len(words) > _MAX_SPLITS:
+        return False
+    return any(map(is_validation, words)) and any("train" in word.lower() for word in words)
 
 
 def _plain_numbers(contents: list[Any]) -> Column | None:

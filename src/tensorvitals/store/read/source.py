@@ -122,6 +122,10 @@ class RunSource(ABC):
         """Return the findings that were stored while the run trained."""
         return []
 
+    def compared_runs(self) -> dict[str, list[str]]:
+        """Return the names of each run's metrics, if this is a table that compares several runs."""
+        return {}
+
     def epochs(self) -> list[Epoch]:
         """Return the epochs of the lowest rank that has any."""
         return []
