@@ -106,7 +106,12 @@ def run_sql(block):
     duckdb.connect(config={"autoinstall_known_extensions": False}).execute(block.code).fetchall()
 
 
-def read_watchpoints(block):
+def read_toml(block):
+    if block.code.startswith("[tool.tensorvitals]"):
+        Path("pyproject.toml").write_text(block.code)
+        vitals.start(dir="runs").close()
+        subprocess.run([sys.executable, "-m", "tensorvitals", "check"], check=True)
+        return
     Path("watchpoints.toml").write_text(block.code)
     assert len(vitals.rules.from_toml("watchpoints.toml")) == block.code.count("[[watchpoint]]")
 
@@ -153,5 +158,5 @@ RUNNERS = {
     "python": run_python,
     "sh": run_commands,
     "sql": run_sql,
-    "toml": read_watchpoints,
+    "toml": read_toml,
 }

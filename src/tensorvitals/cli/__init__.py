@@ -30,6 +30,7 @@ from tensorvitals.cli import (
     tensors,
     ui,
 )
+from tensorvitals.cli.project_settings import ConfiguredCommand
 from tensorvitals.core.errors import Error
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.core.version import __version__
@@ -74,7 +75,8 @@ def _dispatch(arguments: Sequence[str] | None) -> Callable[[], None] | None:
     app.callback()(_options)
     for command in COMMANDS:
         takes_script = command in (run.run, audit.audit)
-        app.command(context_settings=run.SETTINGS if takes_script else None)(command)
+        settings = run.SETTINGS if takes_script else None
+        app.command(cls=ConfiguredCommand, context_settings=settings)(command)
     with warnings.catch_warnings():
         warnings.simplefilter("always", VitalsWarning)
         warnings.showwarning = lambda message, *_, **__: output.print_error(str(message))
@@ -105,4 +107,6 @@ def _options(
     Wherever a command takes a run, a folder of runs means the one started or resumed last, and no
     path means ./vitals. An invalid call or unreadable input exits with status 2. In JSON output,
     non-finite numbers are the strings "NaN", "Infinity" and "-Infinity".
+
+    The options of run, audit and check can also be set in [tool.tensorvitals] of pyproject.toml.
     """

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorvitals.cli import output, run
-from tensorvitals.cli.options import RunsDir
+from tensorvitals.cli.options import Off, RunsDir, Settings, rule_changes
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.audited_script import AuditResult
@@ -25,6 +25,8 @@ def audit(
     budget: run.Budget = None,
     layers: run.Layers = None,
     exclude: run.Exclude = None,
+    off: Off = None,
+    set: Settings = None,
 ) -> None:
     """Check an unmodified training script for silent faults, before a long job.
 
@@ -43,6 +45,7 @@ def audit(
 
     run.check_script(script, is_module)
     options = run.watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
+    options |= run.rule_options(rule_changes(off, set))
     audited = AuditedScript(script, arguments or [], is_module, options, steps, _show)
     raise run.StartScript(audited.run)
 

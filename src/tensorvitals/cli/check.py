@@ -1,28 +1,15 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tensorvitals.cli import output
-from tensorvitals.cli.options import AsJson, RunPath
+from tensorvitals.cli.options import AsJson, Off, RunPath, Settings, rule_changes
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.utils import strict_json
 from tensorvitals.core.utils.formatting import counted
 
 ALARM = 1
 
-Off = Annotated[
-    list[str] | None,
-    typer.Option("--off", metavar="KIND", help="Turn off a rule or watchpoint. Repeatable."),
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KIND.SETTING=VALUE",
-        help="Change a rule's setting, as in loss_spike.sigmas=30. Repeatable.",
-    ),
-]
 Watchpoints = Annotated[
     list[Path] | None,
     typer.Option(
@@ -58,7 +45,7 @@ def check(
     from tensorvitals.rules import from_toml
     from tensorvitals.rules.watchpoints.config import merge_watchpoints
 
-    changes = _changes(set or []) | dict.fromkeys(off or [], False)
+    changes = rule_changes(off, set)
     added = [rule for file in watchpoints or [] for rule in from_toml(file)]
     reader = open_reader(path)
     watched = []
@@ -87,18 +74,3 @@ def check(
         output.print_lines(map(output.plain, lines))
     if alarms:
         raise typer.Exit(ALARM)
-
-
-def _changes(settings: list[str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    for setting in settings:
-        target, equals, text = setting.partition("=")
-        kind, dot, name = target.partition(".")
-        if not (equals and dot):
-            raise UsageError(f"--set takes a setting as in loss_spike.sigmas=30, not {setting!r}.")
-        try:
-            value = strict_json.loads(text)
-        except ValueError:
-            value = text
-        changes.setdefault(kind, {})[name] = value
-    return changes

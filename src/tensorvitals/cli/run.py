@@ -1,15 +1,26 @@
 import enum
+import json
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tensorvitals.cli.options import RunsDir
+from tensorvitals.cli.options import Off, RunsDir, Settings, rule_changes
 from tensorvitals.core.errors import UsageError
 
 # Everything after the script's name is the script's.
 SETTINGS = {"allow_interspersed_args": False}
+_CHECK_RULES = """
+import json, sys
+from tensorvitals import Error, rules
+try:
+    rules.defaults(**json.load(sys.stdin))
+except Error as error:
+    json.dump(str(error), sys.stdout)
+"""
 
 
 class StartScript(Exception):
@@ -39,7 +50,8 @@ RunName = Annotated[str | None, typer.Option(metavar="TEXT", help="The run's nam
 Resume = Annotated[
     bool,
     typer.Option(
-        "--resume", help="Resume the run named by --name, or this job's run, after its last step."
+        "--resume/--no-resume",
+        help="Resume the run named by --name, or this job's run, after its last step.",
     ),
 ]
 OnFaultOption = Annotated[
@@ -85,30 +97,55 @@ def run(
     budget: Budget = None,
     layers: Layers = None,
     exclude: Exclude = None,
+    off: Off = None,
+    set: Settings = None,
 ) -> None:
     """Run an unmodified training script, and watch its model.
 
     The script runs in this process, and the module whose weights an optimizer holds is watched from
-    step 0. The value that backward is called on is recorded as optimizer/objective. Everything
-    after the script's name is passed to the script, including --help. Its output, signals and exit
-    status are as under python; tensorvitals writes to stderr.
+    step 0. The value that backward is called on is recorded as optimizer/objective, beside what the
+    script logs through transformers, Lightning, Stable-Baselines3, SummaryWriter or wandb.
+    Everything after the script's name is passed to the script, including --help. Its output,
+    signals and exit status are as under python; tensorvitals writes to stderr.
 
     \b
     Examples:
       tensorvitals run train.py --lr 3e-4
       tensorvitals run --name baseline --on-fault raise -m package.train
+      tensorvitals run --off plateau --set loss_spike.sigmas=30 train.py
       torchrun --nproc-per-node 4 -m tensorvitals run train.py
     """
     from tensorvitals.integrations.script import Script
 
     check_script(script, is_module)
     options = watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
+    options |= rule_options(rule_changes(off, set))
     raise StartScript(Script(script, arguments or [], is_module, options).run)
 
 
 def check_script(script: str, is_module: bool) -> None:
     if not is_module and not Path(script).is_file():
         raise UsageError(f"{script} is not a file. Name a Python script, or a module after -m.")
+
+
+def rule_options(changes: dict[str, Any]) -> dict[str, Any]:
+    """Check arguments of `rules.defaults`, and return them as an option of the script's run.
+
+    Another process checks them, since the rules import NumPy, which reads variables that the script
+    may be about to set.
+    """
+    if not changes:
+        return {}
+    checked = subprocess.run(
+        [sys.executable, "-c", _CHECK_RULES],
+        input=json.dumps(changes),
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],  # so that it imports this same package
+    )
+    if checked.stdout.endswith('"'):
+        raise UsageError(json.loads(checked.stdout.splitlines()[-1]))
+    return {"rules": changes}
 
 
 def watch_options(

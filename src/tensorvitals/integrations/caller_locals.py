@@ -35,6 +35,14 @@ def names_of(kind: type) -> dict[int, str]:
     return names
 
 
+def in_main(kind: type[T]) -> list[T]:
+    """Return the objects of this type in the script's globals, then in its running functions."""
+    main = vars(sys.modules["__main__"])
+    frames = [frame for frame in _callers() if frame.f_globals is main]
+    scopes = [dict(main), *map(_locals, reversed(frames))]
+    return [value for scope in scopes for value in scope.values() if is_a(value, kind)]
+
+
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:

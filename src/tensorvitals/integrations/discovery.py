@@ -28,6 +28,8 @@ from tensorvitals.core.utils.weak import WeakValueDict
 from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
+from tensorvitals.integrations.patch import Patch
+from tensorvitals.integrations.script_logs import ScriptLogs
 from tensorvitals.torch_internals import dynamo
 
 if TYPE_CHECKING:
@@ -42,9 +44,15 @@ class _Depth(threading.local):
 
 
 class Discovery:
-    """Starts a run for each model that the script trains, with the given options of `watch`."""
+    """Starts a run for each model that the script trains.
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    Args:
+        options: Those of `watch`, except that "rules" has the arguments of `rules.defaults`.
+        logs: Is told which run is training, and removed once the script watches a model itself.
+    """
+
+    def __init__(self, options: dict[str, Any], logs: ScriptLogs | None = None) -> None:
+        self._logs = logs or ScriptLogs()
         self.saw_training = False
         self._options = options
         self._watched: list[WatchedModel] = []
@@ -59,12 +67,12 @@ class Discovery:
         self._ignored = WeakValueDict[int, Optimizer]()
         self._called = WeakValueDict[int, nn.Module]()
 
-        self._call = _Patch(nn.Module, "__call__", self._wrap_call)
-        self._init = _Patch(Optimizer, "__init__", self._wrap_init)
+        self._call = Patch(nn.Module, "__call__", self._wrap_call)
+        self._init = Patch(Optimizer, "__init__", self._wrap_init)
         self._init.install()
         self._loads = [
-            _Patch(nn.Module, "load_state_dict", load_log.logged),
-            _Patch(Optimizer, "load_state_dict", load_log.logged_optimizer),
+            Patch(nn.Module, "load_state_dict", load_log.logged),
+            Patch(Optimizer, "load_state_dict", load_log.logged_optimizer),
         ]
         for patch in self._loads:
             patch.install()
@@ -77,6 +85,7 @@ class Discovery:
     def close(self, error: BaseException | None) -> None:
         self._stop()
         self._step_hook.remove()
+        self._logs.remove()
         for watched in self._watched:
             watched.close(error)
         for patch in self._loads:  # an open run had wrapped them
@@ -177,6 +186,7 @@ class Discovery:
         ) is not None and watched.optimizer_order is not None:
             is_first = self._unstepped.pop(id(optimizer)) is not None
             watched.has_stepped = True
+            self._logs.run = watched.run
             if is_first and self._stop_if_script_watches():
                 return
             in_use = weights_of(*self._called.values()) if is_first else set()
@@ -223,7 +233,8 @@ class Discovery:
             gc.collect()  # the last fold's model may take the memory that this one needs
         options = self._options | ({"resume": False} if latest else {})
         watched = earlier or WatchedModel(models)
-        if latest is not None and latest.run is None and not latest.has_trained():
+        was_trial = latest is not None and latest.run is None and not latest.has_trained()
+        if latest is not None and was_trial:
             # That was a trial forward, before the script had set everything up.
             watched = WatchedModel(models)
             watched.path = latest.path
@@ -236,7 +247,8 @@ class Discovery:
         watched.stays_open |= is_returning and watched is earlier
         weights = watched.weights()
         optimizers = [item for item in self._optimizers.values() if held_by(item) & weights]
-        watched.open([item for item in optimizers if self._watched_model_of(item) is None], options)
+        unwatched = [item for item in optimizers if self._watched_model_of(item) is None]
+        self._logs.run_begins(watched.open(unwatched, options), was_trial)
         # With several, it takes until the first update to see which models take part.
         self._set_searching(len(optimizers) > 1)
 
@@ -246,36 +258,12 @@ class Discovery:
         if not script_watches(self._watched):
             return False
         self._stop()
+        self._logs.remove()
         for watched in self._watched:
             watched.close()
         self.saw_training = True
         info("the script watches its model itself, so the options of `run` are not used.")
         return True
-
-
-class _Patch:
-    """A wrapper around a method of a class, which can be installed and removed repeatedly."""
-
-    def __init__(
-        self, owner: type, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
-    ) -> None:
-        self._owner = owner
-        self._name = name
-        self._wrap = wrap
-        self._original: Any = None
-        self._wrapper: Any = None
-
-    def install(self) -> None:
-        if self._wrapper is None:
-            self._original = getattr(self._owner, self._name)
-            self._wrapper = functools.wraps(self._original)(self._wrap(self._original))
-            setattr(self._owner, self._name, self._wrapper)
-
-    def remove(self) -> None:
-        # If other code has wrapped this wrapper, it must stay, and only forwards calls.
-        if getattr(self._owner, self._name) is self._wrapper:
-            setattr(self._owner, self._name, self._original)
-            self._wrapper = None
 
 
 def _holds(owner: nn.Module, module: nn.Module) -> bool:

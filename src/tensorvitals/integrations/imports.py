@@ -10,12 +10,18 @@ from typing import Any
 Around = Callable[[], AbstractContextManager[Any]]
 
 
-def around_import(name: str, around: Around) -> None:
-    """Have the first import of `name` run inside `around()`. If already done, enter it now."""
-    if name in sys.modules:
+def around_import(name: str, around: Around) -> Callable[[], None]:
+    """Have the first import of `name` run inside `around()`. If already done, enter it now.
+
+    Return a function that stops waiting for the import.
+    """
+    finder = _Finder(name, around)
+    if sys.modules.get(name) is not None:
         with around():
-            return
-    sys.meta_path.insert(0, _Finder(name, around))
+            pass
+    else:
+        sys.meta_path.insert(0, finder)
+    return finder.remove
 
 
 class _Finder:
@@ -41,6 +47,10 @@ class _Finder:
             self._wrap(spec.loader)
         return spec
 
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
     def _wrap(self, loader: Any) -> None:
         """Wrap the loader. The finder stays until a load, since libraries also probe for specs."""
         original = loader.exec_module
@@ -52,7 +62,6 @@ class _Finder:
             vars(loader).pop("exec_module", None)
             with self._around():
                 original(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
+            self.remove()
 
         loader.exec_module = exec_module

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tensorvitals.integrations.loggers import as_validation
 from tensorvitals.integrations.optimizer_order import OptimizerOrder
-from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
+from tensorvitals.integrations.trainers import TrainerRun, missing_library
 from tensorvitals.session.run import Run
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorvitals.core.utils.console import info
 from tensorvitals.integrations.imports import around_import
+from tensorvitals.integrations.script_logs import ScriptLogs
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.discovery import Discovery
@@ -36,11 +37,13 @@ class Script:
         self._is_module = is_module
         self._options = options
         self._discovery: Discovery | None = None
+        self._logs = ScriptLogs()
         self._has_failed = False
         self._pid = os.getpid()
 
     def run(self) -> None:
         """Run the script. Its exceptions propagate, and the interpreter sets the exit status."""
+        self._logs.install()
         around_import("torch", self._importing_torch)
         # Not on return: the script's threads and exit handlers may still train.
         atexit.register(self._finish)
@@ -93,7 +96,7 @@ class Script:
         try:
             from tensorvitals.integrations.discovery import Discovery
 
-            self._discovery = Discovery(self._options)
+            self._discovery = Discovery(self._options, self._logs)
         except Exception as error:
             info(f"cannot look for a model ({error!r}). The script runs unwatched.")
 
@@ -102,6 +105,7 @@ class Script:
             return
         if self._discovery is not None:
             self._discovery.close(None)
+        self._logs.remove()
         if not self._has_failed and not (self._discovery and self._discovery.saw_training):
             self._say_no_training()
 

@@ -12,7 +12,6 @@ from torch import nn
 from tensorvitals.capture.probes.listener import check_probes, signals_of
 from tensorvitals.capture.settings import check_settings
 from tensorvitals.core.errors import Error, UsageError
-from tensorvitals.core.metric_roles import is_validation
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.dumps.options import check_dump
@@ -125,14 +124,6 @@ class TrainerRun:
         if must_exist and not found:
             return {}
         return {"dir": (found or folders[-1:])[0], "name": name}
-
-
-def as_validation(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Prefix the names that do not mark a validation metric, since rules go by the name."""
-    return {
-        name if is_validation(name) else f"{prefix}/{name}": value
-        for name, value in metrics.items()
-    }
 
 
 def missing_library(library: str) -> ImportError:

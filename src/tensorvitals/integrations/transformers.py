@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorvitals.integrations import caller_locals
-from tensorvitals.integrations.trainers import TrainerRun, as_validation, missing_library
+from tensorvitals.integrations.loggers import as_validation, trainer_metrics
+from tensorvitals.integrations.trainers import TrainerRun, missing_library
 from tensorvitals.session.run import Run
 
 try:
@@ -84,13 +85,7 @@ class VitalsCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
-        logs = parts.get("logs") or {}
-        # An evaluation's names have a prefix of the user's choice, which its runtime shows.
-        timed = (name.removesuffix("runtime") for name in logs if name.endswith("_runtime"))
-        prefixes = tuple(prefix for prefix in timed if prefix != "train_")
-        results = {name: value for name, value in logs.items() if name.startswith(prefixes)}
-        others = {name: value for name, value in logs.items() if name not in results}
-        self._log(others | as_validation(results, "eval"), state)
+        self._log(trainer_metrics(parts.get("logs") or {}), state)
 
     def on_predict(
         self, args: TrainingArguments, state: TrainerState, control: Any, metrics: Any, **parts: Any

@@ -9,17 +9,21 @@ from torch.optim import Optimizer
 
 import tensorvitals as vitals
 from tensorvitals.capture.state.resumes import PendingLoad
+from tensorvitals.core import interrupts
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.secrets.redact import remember_secrets
 from tensorvitals.core.utils.console import info
 from tensorvitals.core.utils.formatting import short_path
 from tensorvitals.distributed.rendezvous import rank_and_world_size
 from tensorvitals.integrations.models import joined, unwrapped, weights_of
 from tensorvitals.integrations.optimizer_order import OptimizerOrder
+from tensorvitals.integrations.script_config import describe_script
+from tensorvitals.rules import defaults
 from tensorvitals.session import lifecycle
 from tensorvitals.session.run import Run
 
-_START_OPTIONS = ("dir", "name", "resume", "step")
+_START_OPTIONS = ("dir", "name", "resume", "step", "rules")
 
 
 class WatchedModel:
@@ -57,8 +61,10 @@ class WatchedModel:
             )
         return self.has_stepped
 
-    def open(self, optimizers: list[Optimizer], options: dict[str, Any]) -> None:
+    def open(self, optimizers: list[Optimizer], options: dict[str, Any]) -> Run:
         is_new = self.path is None
+        if "rules" in options:
+            options = options | {"rules": defaults(**options["rules"])}
         if self.path is not None:
             options = options | {"name": self.path.name, "resume": True}
         model = joined(self.models())
@@ -74,6 +80,10 @@ class WatchedModel:
         run.__enter__()  # `close` ends it, also if the script turns out to watch the model itself
         if not is_new and run._watcher is not None:  # the script has made another optimizer
             run._watcher.resumes.begin_new_stage(self._load)
+        # Not given to `watch`, where a default such as a random seed would prevent a resume.
+        with interrupts.suppress(Exception):  # the manifest has the command and optimizers anyway
+            remember_secrets(config := describe_script(optimizers))
+            run._dispatcher.writer.update_manifest(config=config)
         self.run = run
         self.path = run.path
         self._rank = rank_and_world_size()[0]
@@ -82,6 +92,7 @@ class WatchedModel:
         self.optimizer_order = OptimizerOrder(run, optimizers)
         if is_new and self._rank == 0:
             info(f"watching {self._describe()}. The run is {short_path(run.path)}")
+        return run
 
     def close(self, error: BaseException | None = None) -> None:
         run = self.run

@@ -1,15 +1,12 @@
 """Converts watchpoints to and from plain data, for TOML files and the run's manifest."""
 
 import os
-import re
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorvitals.core import read_limits
-from tensorvitals.core.errors import ReadError, UsageError
-from tensorvitals.core.utils.encoding import decode_text
+from tensorvitals.core.errors import UsageError
+from tensorvitals.core.utils.toml import read_toml
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.watchpoints import changes, thresholds
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
@@ -24,9 +21,6 @@ _CLASSES: tuple[type[Watchpoint], ...] = (
     changes.TensorChangeBelowThreshold,
     changes.TensorUnchanged,
 )
-# A dotted key nests tables, and tomllib's memory grows with the square of its length.
-_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
-_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{read_limits.NESTING.most}}}")
 _FORM = 'Begin each with a line [[watchpoint]], and then one such as condition = "TensorOverflow".'
 
 
@@ -54,7 +48,7 @@ def from_toml(path: str | os.PathLike[str]) -> list[Rule]:
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"from_toml takes the path of a file, but got {path!r}.")
-    document = _read(Path(path).expanduser())
+    document = read_toml(Path(path).expanduser(), "watchpoints", "[[watchpoint]]")
     entries = document.pop("watchpoint", [])
     if document:
         raise UsageError(f"{path} has {next(iter(document))!r}, which is not a watchpoint. {_FORM}")
@@ -119,28 +113,3 @@ def to_entries(rules: Iterable[Rule]) -> list[dict[str, Any]]:
         for rule in rules
         if is_storable(rule)
     ]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        with path.open("rb") as file:
-            read_limits.SETTINGS.check(len(data := file.read(read_limits.SETTINGS.most + 1)))
-        if _DEEP_KEY.search(text := decode_text(data)):
-            raise read_limits.LimitError(read_limits.NESTING.excess)
-        document: dict[str, Any] = tomllib.loads(text)
-    except (read_limits.LimitError, RecursionError) as error:
-        excess = read_limits.NESTING.excess if isinstance(error, RecursionError) else error
-        raise ReadError(f"Cannot read the watchpoints in {path}: {excess}. {_FORM}") from None
-    except OSError as error:
-        raise ReadError(f"Cannot read the watchpoints in {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise ReadError(
-            f"{path} is not TOML: {error}. Write text in straight quotes, numbers as in 0.5 or "
-            "1e-4, and [[watchpoint]] above each entry."
-        ) from None
-    return document

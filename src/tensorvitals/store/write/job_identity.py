@@ -167,9 +167,13 @@ def _digest(data: bytes) -> str:
 
 def same_arguments(first: Sequence[str], second: Sequence[str], is_distributed: bool) -> bool:
     """Whether two lists of arguments ask for the same training, in whatever order."""
-    first_positional, first_options = _parse(first)
-    second_positional, second_options = _parse(second)
-    pairs = zip(first_positional, second_positional, strict=False)
+    first_positional, first_options = parse_arguments(first)
+    second_positional, second_options = parse_arguments(second)
+    kept = (
+        [item for item in positional if not item.endswith(_CHECKPOINT_SUFFIXES)]
+        for positional in (first_positional, second_positional)
+    )
+    pairs = zip(*kept, strict=False)
     return all(_same_value(*pair) for pair in pairs) and same_config(
         first_options, second_options, is_distributed
     )
@@ -184,7 +188,7 @@ def same_config(first: Mapping[str, Any], second: Mapping[str, Any], is_distribu
     )
 
 
-def _parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+def parse_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
     """Return the positional arguments, and the values of `--key value` and `key=value`."""
     positional: list[str] = []
     options: dict[str, list[str]] = {}
@@ -197,7 +201,7 @@ def _parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
         if "=" in argument:
             values.append(argument.partition("=")[2])
             values = positional
-    return [item for item in positional if not item.endswith(_CHECKPOINT_SUFFIXES)], options
+    return positional, options
 
 
 def _settings(

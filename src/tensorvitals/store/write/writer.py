@@ -180,9 +180,9 @@ class RunWriter:
 
     def update_manifest(self, **fields: Any) -> None:
         masked = redact_strings(jsonl.plain(fields))
-        if "optimizers" in masked:
-            # Unlike the names of layers, the keys of a param group say what its values are.
-            masked["optimizers"] = redact_config(masked["optimizers"])
+        # Unlike the names of layers, the keys of these say what their values are.
+        for key in masked.keys() & {"config", "optimizers"}:
+            masked[key] = redact_config(masked[key])
         self._flusher.manifest = {**self._flusher.manifest, **masked}
 
     def is_first_to_announce(self, key: str) -> bool:
