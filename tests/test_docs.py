@@ -94,8 +94,8 @@ def files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.one_in(4)
 @each_block(is_listed=False)
-@pytest.mark.one_in(2)
 def test_the_example_runs(block, files, tmp_path):
     if "jq " in block.code and not shutil.which("jq"):
         pytest.skip("needs jq")

@@ -100,6 +100,7 @@ def test_ctrl_c_is_the_runs_end(form):
     assert ending() == ("interrupted", "KeyboardInterrupt", 5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "script",
     [

@@ -285,6 +285,7 @@ def test_waiting_for_a_rank_that_validates_is_no_stall(driven):
     assert first.findings == second.findings == []
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("flags", "pause", "answer"),
     [([], "breakpoint", "continue"), ([], "lambda: input()", ""), (["-i"], "lambda: None", "")],

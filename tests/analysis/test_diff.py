@@ -270,6 +270,7 @@ def test_a_resumed_run_counts_as_it_went_on(tmp_path):
     assert "B was resumed at this step" in str(vitals.diff(a, b))
 
 
+@pytest.mark.slow
 def test_merged_steps_compare_with_whole_ones_a_stretch_at_a_time(tmp_path, monkeypatch):
     steps = range(1500)
     a = written(tmp_path, "a", steps)

@@ -82,8 +82,8 @@ def assert_as_expected(case, run):
         assert "_cases.py:" in found[0].source
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
-@pytest.mark.one_in(2)
 def test_each_case_gets_its_alarm_or_none_and_trains_as_if_unwatched(case, without_fork):
     run, state = train(case.build, audit=True)
     assert_as_expected(case, run)

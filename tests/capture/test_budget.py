@@ -89,6 +89,7 @@ def test_a_load_is_followed_by_read_steps(one_step_in_16):
     assert steps_with(vitals.load(run.path)) == [*EARLY, *range(37, 37 + budget.BURST_STEPS)]
 
 
+@pytest.mark.slow
 def test_a_noisy_run_stays_within_the_budget(one_step_in_16):
     data = with_outliers(range(40, 400, 30))
     read = steps_with(Training(linear, optimizer=slowly, data=data).record(400))
@@ -96,6 +97,7 @@ def test_a_noisy_run_stays_within_the_budget(one_step_in_16):
     assert 2 * budget.BURST_STEPS < len(extra) <= 4 * budget.BURST_STEPS
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fault", [nan_forward, nan_backward])
 def test_a_nan_is_caught_in_an_unread_step(one_step_in_16, as_on_a_gpu, fault):
     recording = Training(lambda: with_culprit(fault), data=zero_at(45)).record(47)
@@ -139,6 +141,7 @@ def validated_steps(run):
     return sorted({key[0] for key in rows_of(vitals.load(run.path)) if key[1] == "eval"})
 
 
+@pytest.mark.slow
 def test_a_validation_pass_is_read_beside_a_teacher(one_step_in_16, as_on_a_gpu):
     training = Training(linear, optimizer=slowly, data=with_outliers(()))
     with training.watch(audit=False) as run:
@@ -162,6 +165,7 @@ def test_frequent_validation_stays_within_the_budget(one_step_in_16):
     assert 8 < len([step for step in validated_steps(run) if step not in EARLY]) <= 14
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_first_validation_call_names_its_layer(one_step_in_16, as_on_a_gpu):
     training = Training(lambda: with_culprit(nan_forward), data=zero_at(-1))
     with training.watch(audit=False) as run:

@@ -162,8 +162,8 @@ def eager_rows(**model):
     return Witness(Training(build, data=healthy), 4).rows
 
 
+@pytest.mark.one_in(9)
 @cross(way=WAYS, first=["watch", "compile"])
-@pytest.mark.one_in(3)
 def test_the_same_graphs_are_compiled_and_the_boundary_is_recorded(way, first):
     bare, graphs, _ = train(way)
     watched, watched_graphs, recording = train(way, {}, first=first)
@@ -179,6 +179,7 @@ def test_the_same_graphs_are_compiled_and_the_boundary_is_recorded(way, first):
     assert gaps.isdisjoint(seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [wrapped, slow(in_place), slow(each_block), slow(as_function)])
 def test_a_model_whose_graph_breaks_is_cut_where_it_was(way):
     bare, graphs, _ = train(way, breaks=True)
@@ -240,12 +241,14 @@ def test_inside_the_graph_the_layer_is_known_without_a_replay():
     assert (finding.step, finding.where, finding.op) == (BAD_STEP, "stem", None)
 
 
+@pytest.mark.slow
 def test_a_nan_inside_a_compiled_function_is_not_laid_on_the_loss():
     [finding] = train(as_function, {}, data=with_silent_sample)[2].findings
     assert (finding.step, finding.op) == (BAD_STEP, None)
     assert "somewhere in the model or its loss" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "where"), [(wrapped, "the model"), (each_block, "stem")])
 def test_with_no_replay_a_finding_says_that_it_cannot_see_inside(way, where):
     [finding] = train(way, {"defer": True}, data=with_silent_sample)[2].findings
@@ -271,6 +274,7 @@ def test_compiled_autograd_traces_nothing_of_ours():
     assert "output_grad" in {gap["signal"] for gap in recording.coverage}
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_still_ends_each_step():
     def compiled_step(t, **options):
         t.optimizer.step = torch.compile(t.optimizer.step, backend=options["backend"])

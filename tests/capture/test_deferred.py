@@ -100,6 +100,7 @@ def test_a_step_waits_for_one_copy_and_reads_nothing_else(copies, monkeypatch, o
     assert series(vitals.load(run.path), "loss") == list(enumerate(map(float, t.losses)))
 
 
+@pytest.mark.slow
 def test_the_previous_step_is_judged_before_the_wait(monkeypatch):
     t, judged = Training(), []
     with t.watch() as run:

@@ -233,11 +233,13 @@ def interrupt_a_with_block(interrupter, how, seed, count):
         assert not any(module._forward_hooks for module in training.model.modules())
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("how", ["timer", "call", "line"])
 def test_training_resumes_in_step_after_interrupts(interrupter, how):
     interrupt_and_resume(interrupter, how, seed=0, count=40)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_training_resumes_in_step_after_interrupts_as_on_a_gpu(interrupter):
     interrupt_and_resume(interrupter, "call", seed=0, count=20)
@@ -372,6 +374,7 @@ def test_an_interrupt_in_watch_leaves_no_hook(interrupter, count):
         watch(nth)
 
 
+@pytest.mark.slow
 def test_the_layers_of_a_compiled_model_get_their_hooks_back_after_an_interrupt(interrupter):
     training = Training(lambda: torch.compile(nn.Linear(4, 3), backend="eager"))
     x = torch.ones(2, 4)

@@ -66,9 +66,9 @@ FAULTS = {
 }
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.usefixtures("either_engine")
 @cross(fault=FAULTS, step=[3, 0], either_engine=["kernel", "reference"])
-@pytest.mark.one_in(2)
 def test_the_producer_is_named_once_and_not_those_that_passed_it_on(fault, step, capsys):
     model, phase, where = FAULTS[fault]
     recording = Training(model, data=zero_at(step)).record(6)
@@ -177,6 +177,7 @@ def test_a_fault_in_a_layer_that_was_left_out_is_not_pinned_on_another():
     assert alarms(recording) in (error(2, "forward", "culprit"), error(2, "forward", ""))
 
 
+@pytest.mark.one_in(2)
 def test_a_second_fault_is_found_after_a_checkpoint_has_mended_the_first():
     training = Training(lambda: with_culprit(nan_forward), data=zero_at(1))
     training.optimizer = torch.optim.SGD(training.model.parameters())
@@ -189,6 +190,7 @@ def test_a_second_fault_is_found_after_a_checkpoint_has_mended_the_first():
     assert summary(run.findings) == error(1, "forward", "culprit") + error(4, "input", "")
 
 
+@pytest.mark.one_in(2)
 def test_a_bad_batch_that_the_loop_skipped_is_not_blamed_for_the_next_fault():
     training = Training(lambda: with_culprit(nan_backward), data=zero_at(1))
     with training.watch() as run:

@@ -66,6 +66,7 @@ def test_every_command_reads_a_run_with_nothing_in_it(cli):
     assert "No rows" in cli("sql", "select * from stats")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("width", [80, 100])
 def test_report_of_a_big_troubled_run_fits_a_screen(cli, monkeypatch, width):
     names = [f"model.encoder.layers.{index}.self_attention.projection" for index in range(300)]

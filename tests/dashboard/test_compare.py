@@ -56,6 +56,7 @@ def ask(folder, route, **asked):
     )
 
 
+@pytest.mark.slow
 def test_the_map_differs_exactly_where_the_fingerprints_do(runs):
     gaps = ask(runs, "compare/map", a="base", b="nudged", signal="output")
     a, b = (vitals.load(runs / name).stats(signal="output") for name in ("base", "nudged"))

@@ -63,6 +63,7 @@ def node(page, name):
     return page.locator(f'.handle[data-key="{name}"]')
 
 
+@pytest.mark.slow
 def test_without_a_trace_modules_follow_the_order_they_ran_in_not_their_definition(runs):
     found = outline(open_reader(runs / "untraced"))
     parts = {part.name: part for part in found.parts}
@@ -96,6 +97,7 @@ def test_the_culprits_op_is_marked_in_sight_with_only_what_it_reaches_tinted(vis
     assert tops == sorted(set(tops))
 
 
+@pytest.mark.slow
 def test_the_keyboard_folds_and_chooses_and_the_url_restores_it(visit, runs):
     page = visit(runs, view="graph", run="traced")
     node(page, "blocks.2").press("Space")

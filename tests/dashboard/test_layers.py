@@ -88,6 +88,7 @@ def test_one_step_events_show_in_their_row_and_in_the_row_that_folds_it(visit, r
     expect(page.get_by_text("No layer's name matches")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_drag_zooms_to_single_steps_and_the_keys_reach_every_cell(visit, runs):
     page = visit(runs, view="layers")
     cells = page.locator(".map .cells")
@@ -118,6 +119,7 @@ def test_a_drag_zooms_to_single_steps_and_the_keys_reach_every_cell(visit, runs)
     assert "from" not in state_of(page)
 
 
+@pytest.mark.slow
 def test_keys_that_come_before_the_server_answers_all_count(visit, runs):
     page = visit(runs, view="layers", **{"from": 1000, "to": 1399})
     held = []

@@ -90,6 +90,7 @@ def test_every_kind_is_drawn_and_its_text_stays_text(visit, page, tmp_path, is_r
     expect(page.locator("main a")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_an_embedding_names_the_pointed_vector_zooms_and_hides_a_class(visit, tmp_path):
     with start(tmp_path) as run:
         vectors = np.array([[0.0], [1], [2], [10]])
@@ -141,6 +142,7 @@ def test_large_embedding_is_sampled_and_keeps_each_label_with_its_point(tmp_path
     np.testing.assert_allclose(item["x"], 5 * (labels - labels.mean()), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_missing_file_is_named_and_the_rest_is_shown(visit, tmp_path):
     with start(tmp_path) as run:
         run.log(picture=vitals.Image(np.zeros((5, 5))), note="still here")

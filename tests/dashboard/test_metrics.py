@@ -146,6 +146,7 @@ def test_dragging_zooms_every_chart_and_fetches_every_step(visit, runs):
     expect(loss.locator(".curve-y").last).to_have_text("50")
 
 
+@pytest.mark.slow
 def test_keyboard_reads_values_zooms_and_resets(visit, runs):
     page = visit(runs, view="metrics", run="a", metric="lr", **{"from": 100, "to": 140})
     area = page.locator(".curve-area")

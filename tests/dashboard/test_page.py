@@ -91,6 +91,7 @@ def test_the_table_sorts_filters_and_shows_only_settings_that_differ(visit, swee
     expect(page.locator("th").last).to_have_text("lr")
 
 
+@pytest.mark.slow
 def test_ticked_runs_are_overlaid_in_their_own_colours(visit, sweep):
     page = visit(sweep, view="runs")
     page.get_by_label("Overlay wild").check()
@@ -104,6 +105,7 @@ def test_ticked_runs_are_overlaid_in_their_own_colours(visit, sweep):
     assert set(page.locator(".curve-line").evaluate_all(colours, "stroke")) == set(dots)
 
 
+@pytest.mark.slow
 def test_a_click_counts_though_a_refresh_falls_between_press_and_release(visit, sweep):
     page = visit(sweep, view="runs")
     page.get_by_role("link", name="Metrics").hover()
@@ -151,6 +153,7 @@ def test_a_run_that_is_gone_is_an_error_on_the_page(visit, sweep):
     expect(names(page)).to_have_count(3)
 
 
+@pytest.mark.slow
 def test_a_damaged_run_is_not_passed_off_as_empty_and_leaves_the_others_shown(visit, sweep):
     (file,) = (sweep / "wild").rglob("metrics/*.parquet")
     whole = file.read_bytes()
@@ -195,6 +198,7 @@ def test_every_view_fits_a_narrow_window(visit, demo, tmp_path):
         assert page.locator("select, button, .card").evaluate_all(right) <= 1024 - 8
 
 
+@pytest.mark.slow
 def test_the_theme_follows_the_system_until_one_is_chosen(visit, sweep):
     page = visit(sweep, view="runs")
     page.emulate_media(color_scheme="dark")
@@ -246,6 +250,7 @@ def test_the_html_report_replaces_no_other_kind_of_file(sweep):
     assert "left alone" in process.stderr
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_a_recording_and_the_dashboard(page, marked_up):
     page.set_content(vitals.load(marked_up)._repr_html_())
     expect(page.locator("pre")).to_contain_text(f"error: {MARKUP}")

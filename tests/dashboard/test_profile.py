@@ -34,6 +34,7 @@ def test_the_slow_layer_is_advised_listed_first_and_leads_to_the_layer_map(visit
     page.wait_for_url("**view=layers**")
 
 
+@pytest.mark.slow
 def test_the_timeline_downloads(visit, runs):
     page = visit(runs, view="profile", run="slow")
     with page.expect_download() as download:
@@ -42,6 +43,7 @@ def test_the_timeline_downloads(visit, runs):
     assert sum(event.get("name") == "aten::addmm" for event in events) == 3 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "hint"), [("plain", "run.profile()"), slow("logged", "No step has")]
 )

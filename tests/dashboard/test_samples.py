@@ -62,6 +62,7 @@ def test_a_category_is_picked_and_restored_from_the_url(visit, runs):
         page.reload()
 
 
+@pytest.mark.slow
 def test_boxes_lie_over_their_pixels(visit, runs):
     page = visit(runs, view="samples", run="kept", **{"samples.name": "why"})
     expect(page.locator("figcaption")).to_have_text(f"{HOSTILE} 0.6 from these alone")

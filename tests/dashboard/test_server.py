@@ -96,6 +96,7 @@ def test_it_only_reads(serve, runs):
     assert contents() == before
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "value",
     [None, "' or 1=1 --", *(slow(text) for text in ("", "-1", "1e999", "9" * 40, "(", "\0"))],

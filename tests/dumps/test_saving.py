@@ -257,6 +257,7 @@ def ask(run, *arguments):
         return process.returncode, process.stdout.read()
 
 
+@pytest.mark.slow
 def test_a_running_job_is_asked_from_the_command_line():
     t = Training()
     with t.watch() as run:
@@ -301,6 +302,7 @@ def test_a_model_that_is_only_evaluated_takes_one_request_after_another():
     assert [tensor.name for tensor in vitals.load(run.path).tensors()] == ["0", "0", "2"]
 
 
+@pytest.mark.slow
 def test_diff_tells_a_skipped_update_a_zero_of_another_sign_and_an_empty_output():
     def record(factor=1.0, **options):
         t = Training(

@@ -46,6 +46,7 @@ def reapplied(saved, image, layer):
     return torch.from_numpy(np.where(inside == (saved["mode"] == "keep"), image, blurred))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["keep", "remove"])
 @settings(max_examples=12)
 @given(x=st.integers(0, 42), y=st.integers(0, 34), side=st.integers(2, 6))

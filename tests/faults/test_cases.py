@@ -77,6 +77,7 @@ def watched(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.one_in(2)
 @each([case for case in CASES if case.expect])
 def test_a_fault_is_among_the_first_two_alarms(case, watched):
     findings = vitals.load(watched(case)[0]).findings

@@ -47,6 +47,7 @@ def test_the_healthy_demo_is_quiet(tmp_path):
     assert_quiet(run_demo(None, True, STEPS, tmp_path))
 
 
+@pytest.mark.slow
 def test_a_residual_cnn_on_digits_is_quiet(tmp_path):
     def conv(inputs):
         return nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16)

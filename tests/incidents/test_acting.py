@@ -26,6 +26,7 @@ def by_closure(model, optimizer, x):
     optimizer.step(closure)
 
 
+@pytest.mark.one_in(2)
 @cross(fault=FAULTS, step_with=[plainly, by_closure], every=[1, 2], action=["skip", "raise"])
 def test_weights_buffers_and_optimizer_state_stay_as_they_were(fault, step_with, every, action):
     optimizer = adam(model := network(**FAULTS[fault]))
@@ -157,6 +158,7 @@ def test_a_later_forward_of_a_skipped_step_leaves_no_nan_in_buffers():
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("guard", ["loss", "gradients"])
 def test_a_loop_with_its_own_guard_loses_no_sound_batch(guard):
     optimizer = adam(model := network())

@@ -38,6 +38,7 @@ def test_the_finding_names_op_line_and_sample_and_is_printed_once(capsys):
         assert printed.count(text) == 1
 
 
+@pytest.mark.slow
 def test_a_forward_that_takes_gradients_itself_is_replayed():
     def middle(m, x):
         [slope] = torch.autograd.grad(x.square().sum(), x, create_graph=True)
@@ -103,6 +104,7 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     assert Path(finding.source).name.startswith(("faulty.py:", "test_diagnosis.py:"))
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("middle", "remedy"),
     [
@@ -113,7 +115,6 @@ def test_the_op_that_reaches_the_failure_is_named(middle, phase, op):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.one_in(2)
 def test_an_op_outside_its_domain_gets_a_remedy_of_its_own(middle, remedy):
     [finding] = findings_of(network(middle))
     assert remedy in finding.advice
@@ -295,6 +296,7 @@ class Features:
     scale: float
 
 
+@pytest.mark.slow
 def test_nested_inputs_and_a_loss_inside_the_model_are_replayed_in_a_new_model():
     def build():
         def forward(m, *, given):

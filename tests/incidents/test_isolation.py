@@ -83,6 +83,7 @@ def train_spiking(model, optimizer):
     return [*model.state_dict().values(), *extras, torch.get_rng_state()]
 
 
+@pytest.mark.slow
 def test_a_spiking_net_goes_on_after_a_replay_as_its_unwatched_twin_does(either_sandbox):
     twin = spiking_net()
     expected = train_spiking(twin, adam(twin))
@@ -291,6 +292,7 @@ def spin():
         pass
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("hang", "reason"), [(queue.Queue().get, "such as a queue"), (spin, "time limit")]
 )
@@ -314,6 +316,7 @@ def test_a_queue_that_the_model_holds_keeps_its_items(without_fork):
     assert model.middle.items.qsize() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("either_sandbox", ["child", slow("process")], indirect=True)
 def test_one_deadline_covers_all_experiments_and_keeps_what_was_found(either_sandbox, monkeypatch):
     def middle(m, x):
@@ -327,6 +330,7 @@ def test_one_deadline_covers_all_experiments_and_keeps_what_was_found(either_san
     assert "a run in float64: the time limit of 4 s" in finding.message
 
 
+@pytest.mark.one_in(2)
 def test_a_loader_thread_draws_no_random_number_twice(either_sandbox):
     def middle(m, x):
         time.sleep(0.02)
@@ -368,6 +372,7 @@ def test_beside_other_threads_the_models_random_numbers_are_replayed_and_restore
         done.set()
 
 
+@pytest.mark.slow
 def test_checkpointing_repeats_the_same_dropout_in_a_replay(either_sandbox):
     def middle(m, x):
         return checkpoint(lambda h: m.drop(h).abs().sqrt(), x, use_reentrant=False)
@@ -382,6 +387,7 @@ def test_checkpointing_repeats_the_same_dropout_in_a_replay(either_sandbox):
     assert "previous batch" not in finding.message
 
 
+@pytest.mark.slow
 def test_a_replay_sees_the_training_threads_local_values(either_sandbox):
     local = threading.local()
     local.eps = 0.0

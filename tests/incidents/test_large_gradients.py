@@ -86,6 +86,7 @@ def finding_of(backward, **options):
     return finding
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("backward", "every"),
     [
@@ -107,6 +108,7 @@ def test_a_nan_that_only_the_true_gradient_gives_is_traced(backward, every, sand
     assert vitals.replay(finding.incident, language_model(lambda _, x: x * 1)) is None
 
 
+@pytest.mark.slow
 def test_an_incident_of_the_module_alone_has_its_true_gradient(without_fork):
     finding = finding_of(loss_outside, incidents=vitals.Incidents(hold_bytes=4096, max_bytes=12000))
     assert vitals.replay(finding.incident, language_model()).op == "normalized_gradient"

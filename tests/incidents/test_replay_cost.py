@@ -126,6 +126,7 @@ def test_one_micro_batch_is_alive_at_a_time_and_nothing_waits_for_the_collector(
     assert max(most) == 1
 
 
+@pytest.mark.slow
 def test_higher_precision_is_tried_on_the_suspect_module_alone(without_fork):
     dtypes = set()
 
@@ -142,6 +143,7 @@ def test_higher_precision_is_tried_on_the_suspect_module_alone(without_fork):
     assert dtypes == {torch.float16}
 
 
+@pytest.mark.one_in(2)
 def test_a_replay_that_would_not_fit_is_skipped_and_saved(either_sandbox, monkeypatch):
     def middle(m, x):
         held = [torch.ones(16 << 20) for _ in range(4)] if is_replaying() else []
@@ -165,6 +167,7 @@ faulty.findings_of(faulty.network(middle), system=False, audit=False)
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_replay_keeps_the_finding_and_leaves_no_child():
     with start_script(KILLED_JOB, start=forked.Popen) as job:
         process = psutil.Process(job.pid)

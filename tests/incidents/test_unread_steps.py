@@ -86,6 +86,7 @@ QUICK = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("fault", "reader", "sandbox", "micro_batches"),
     [case if case in QUICK else slow(*case) for case in CASES],

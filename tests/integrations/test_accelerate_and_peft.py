@@ -68,6 +68,7 @@ def test_rows_match_float64_and_no_bit_changes(adapt, precision):
     assert steps_of(recording) == [0, 1, 2, 3]
 
 
+@pytest.mark.one_in(2)
 @STACKS
 def test_planted_nan_is_blamed_on_its_module(adapt):
     model = adapt(fragile_llama())

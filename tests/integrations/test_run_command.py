@@ -118,6 +118,7 @@ def test_script_ends_as_it_does_under_python(source):
     assert outcome(python(*RUN, "train.py")) == outcome(python("train.py"))
 
 
+@pytest.mark.slow
 def test_training_prints_and_fails_the_same_and_its_failure_ends_the_run(script):
     plain, watched = python(script, "fail"), python(*RUN, "--name", "a", script, "fail")
     assert "backward through the graph a second time" in plain.stderr

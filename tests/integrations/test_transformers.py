@@ -81,6 +81,7 @@ def test_nan_that_the_trainers_log_hides_is_blamed_on_its_module():
     assert callback.run.findings[0].micro_batch == 1
 
 
+@pytest.mark.slow
 def test_skipping_keeps_the_weights_finite_and_the_steps_in_line():
     watched = trainer(VitalsCallback(on_fault="skip"), model=fragile_llama(), poisoned=21)
     watched.train()

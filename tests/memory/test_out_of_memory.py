@@ -106,6 +106,7 @@ def test_the_parts_agree_with_a_hand_count(training):
     assert parts["activations"] == 4 * 100 * (16 + 64 + 64)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_caught_failures_keep_nothing_alive_and_are_one_quiet_note(training, phase, capsys):
     gc.disable()
@@ -182,6 +183,7 @@ def test_the_limit_of_an_outer_cgroup_is_found(tmp_path, monkeypatch, membership
     assert limits.limits(None)["cgroup"] == 1000000
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize(
     ("way", "how", "words"),

@@ -153,6 +153,7 @@ def test_monitors_work_beside_a_run_whose_replays_they_do_not_see(net, tmp_path)
     assert not has_hooks(copy.deepcopy(net))
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
 def test_a_compiled_net_gives_the_same_records(kind):
@@ -164,6 +165,7 @@ def test_a_compiled_net_gives_the_same_records(kind):
     torch.testing.assert_close(kept[3:], kept[:3])
 
 
+@pytest.mark.slow
 def test_example_draws_its_picture(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "spikes.png")])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/spiking_monitors.py"))

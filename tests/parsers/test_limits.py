@@ -236,6 +236,7 @@ def told(tmp_path_factory):
     return json.loads(output_of(CHILD, root, env=alone))
 
 
+@pytest.mark.slow
 def test_each_is_refused_under_the_cap_with_its_file_and_its_limit(told):
     assert told["control"] == "MemoryError"
     assert read_limits.FIELD_WIDTH.excess in told["wide"]

@@ -370,6 +370,7 @@ def test_a_run_that_is_dropped_in_the_middle_stops_the_profiler():
     assert len(vitals.load().profiles) == 1
 
 
+@pytest.mark.slow
 def test_nothing_is_printed():
     script = """
 import torch, tensorvitals

@@ -53,13 +53,17 @@ SLOW = {
     *(f"nan-tp-{fault}" for fault in ("weight_grad", "shard")),
     *(f"acting-fsdp-{action}-forward" for action in ("raise", "skip", "callback")),
     "collectives-fsdp",
-    "fsdp1-original",
+    *(f"fsdp1-{parameters}" for parameters in ("flat", "original")),
+    *(f"acting_alone-{how}" for how in ("absent", "leaves")),
+    *(f"growing-{stack}" for stack in ("fsdp", "tp")),
+    "compiled",
+    "compiled_inside",
+    "endless_replay",
     "nan-fsdp-weight_grad",
     "acting-ddp-callback-forward",
     "drift-tp_seeds",
     "drift-averaged",
     "pipeline-backward",
-    "growing-tp",
 }
 
 

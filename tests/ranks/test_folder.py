@@ -43,6 +43,7 @@ def test_ranks_agree_on_every_folder_and_on_the_step_to_resume_from(job):
     assert build_report(outcome.folder / "alone").unrecorded_ranks == list(range(job.size - 1))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_costs_the_other_nothing(tmp_path):
     # So that the survivor fails by itself, before torchrun ends it.
     options = ["--monitor-interval=4"]
@@ -93,6 +94,7 @@ def launch_by_hand(folder, name, jobs, size=3):
         finish(process)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [slow(""), "same"])
 def test_two_jobs_at_once_with_no_store_keep_apart(tmp_path, name):
     launch_by_hand(tmp_path, name, ["a", "b"])
@@ -110,6 +112,7 @@ def test_a_second_job_with_the_same_environment_gets_its_own_folder(tmp_path):
     assert ranks == {"run": 2, "run-2": 2}
 
 
+@pytest.mark.slow
 def test_ranks_with_no_store_resume_from_one_step_even_if_there_are_fewer(tmp_path):
     launch_by_hand(tmp_path, "run", ["resumer"])
     launch_by_hand(tmp_path, "run", ["resumer"], size=2)

@@ -140,6 +140,7 @@ def test_skipping_equals_a_run_without_that_batch_on_every_rank(job, scenario):
         assert (rank["raised"], rank["warned"]) == (None, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["absent", "leaves"])
 def test_on_fault_does_not_wait_for_a_rank_that_does_not_watch(job, how):
     ranks = job[f"acting_alone-{how}"].ranks
@@ -157,6 +158,7 @@ def test_only_on_fault_starts_collectives_one_a_step_on_its_own_group(job, stack
         assert rank["counts"]["skip"] == (trainings_own, 0, [6])
 
 
+@pytest.mark.slow
 def test_nan_in_a_compiled_model_is_blamed_on_its_rank_and_module(job):
     assert_blamed(job["compiled"], STEP, job.size - 1, *BIRTHS["forward"])
 
@@ -185,6 +187,7 @@ def test_a_backward_nan_in_a_step_that_is_not_recorded_is_not_laid_on_the_initia
     assert finding.phase is None
 
 
+@pytest.mark.slow
 def test_a_replay_ends_before_the_other_ranks_time_out(job):
     outcome = job["endless_replay"]
     assert_blamed(outcome, STEP, job.size - 1, "0", "forward")

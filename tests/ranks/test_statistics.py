@@ -101,7 +101,8 @@ def test_each_ranks_rows_are_of_its_own_shard_which_may_be_empty(jobs):
             assert rows["count"].to_pylist() == counts * 2
 
 
-@pytest.mark.parametrize("parameters", ["flat", slow("original")])
+@pytest.mark.slow
+@pytest.mark.parametrize("parameters", ["flat", "original"])
 def test_fsdp1_records_its_shards_and_says_what_it_cannot(jobs, parameters):
     outcome = jobs(2)[f"fsdp1-{parameters}"]
     assert all(rank["losses"][0] == rank["losses"][1] for rank in outcome.ranks)
@@ -162,7 +163,8 @@ def test_a_constant_activation_under_tensor_parallelism_is_not_given_half_its_si
     assert has_gap(recording, "constant activation")
 
 
-@pytest.mark.parametrize("stack", ["fsdp", slow("tp")])
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", ["fsdp", "tp"])
 def test_a_sharded_block_that_is_added_later_is_followed(jobs, stack):
     outcome = jobs(2)[f"growing-{stack}"]
     gradients, recording = outcome.ranks[0]["gradients"], outcome.recording
@@ -176,6 +178,7 @@ def test_a_sharded_block_that_is_added_later_is_followed(jobs, stack):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="inside_compiled needs a newer torch")
 def test_layers_inside_a_compiled_ddp_model_can_be_recorded(job):
     outcome = job["compiled_inside"]

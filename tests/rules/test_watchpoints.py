@@ -140,6 +140,7 @@ def unbounded(monkeypatch):
     monkeypatch.setattr(aggregate, "_MAX_HITS_PER_TENSOR", 1000)
 
 
+@pytest.mark.one_in(3)
 @each_case
 def test_with_a_dump_the_stretches_are_those_that_numpy_finds(
     runs, arrays, unbounded, condition, settings, measure
@@ -155,6 +156,7 @@ def test_with_a_dump_the_stretches_are_those_that_numpy_finds(
     assert all(re.search("no previous value|checked nothing", f.message) for f in notes(found))
 
 
+@pytest.mark.one_in(2)
 @each_case
 def test_without_a_dump_every_hit_is_true_and_none_is_passed_over_in_silence(
     runs, arrays, unbounded, condition, settings, measure

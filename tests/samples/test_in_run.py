@@ -445,6 +445,7 @@ def test_an_incidents_guilty_samples_are_kept(value, kind, steps):
     assert row == about | {"step": steps - 1, "rank": 0}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("limits", [{"save_batches": False}, {"max_bytes": 8}, {"max_count": 0}])
 def test_guilty_samples_stay_within_the_limits_of_incidents(limits):
     recording, _ = train(-1.0, incidents=vitals.Incidents(**limits))

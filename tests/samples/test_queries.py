@@ -47,6 +47,7 @@ def conditions(draw):
     return field, sign, draw(values if sign in SIGNS else st.lists(values, max_size=12))
 
 
+@pytest.mark.one_in(2)
 @settings(max_examples=60)
 @given(
     filters=st.lists(conditions(), max_size=2),

@@ -59,6 +59,7 @@ class TestInterpretedTriton(Checks):
 QUICK_IN_THE_INTERPRETER = "never_reach or reaches_past or (dtype0 and (histograms or changes_are))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "checks",
     [QUICK_IN_THE_INTERPRETER, slow(f"not ({QUICK_IN_THE_INTERPRETER})")],

@@ -48,6 +48,7 @@ def outcomes(tmp_path_factory):
     return run
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(("launcher", "cases", "case"), CASES)
 def test_training_goes_on_bit_identically_with_one_warning(outcomes, launcher, cases, case):
     outcome = outcomes(launcher, cases)[case]

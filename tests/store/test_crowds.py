@@ -53,6 +53,7 @@ def read_alongside(folder):
         load(folder).sql("select count(*) from metrics")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["unnamed", *(pytest.param(how, marks=pytest.mark.slow) for how in ("named", "resumed"))]
 )

@@ -153,8 +153,8 @@ def check_reading(run, truth, file, count):
         assert list(build_report(run).damaged) == [file], harm
 
 
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("file", ONE_OF_EACH_KIND[::6])
-@pytest.mark.one_in(2)
 def test_damaged_file_is_named_and_costs_only_what_it_held(run, truth, file):
     check_reading(run, truth, file, 1)
 

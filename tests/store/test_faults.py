@@ -207,6 +207,7 @@ os.kill(os.getpid(), 9)
     assert_each_step_once(load(tmp_path), 5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("call", "path_part"),
     [
@@ -249,6 +250,7 @@ for step in range(5000):
     assert load(tmp_path).sql(on_disk).to_pylist() == [{"n": writer.first_step + 1}]
 
 
+@pytest.mark.slow
 def test_reader_is_right_while_another_process_seals_and_merges(tmp_path):
     code = """
 import itertools

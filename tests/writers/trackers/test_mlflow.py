@@ -31,6 +31,7 @@ def runs(*uri):
     return json.loads(process.stdout)
 
 
+@pytest.mark.slow
 def test_a_run_is_made_filled_resumed_and_ended(play):
     play("MLflow", "refusals", "own")
     first, second = runs()
