@@ -258,12 +258,7 @@ class WeightGradients(StepListener):
         return all(moments.zeros == moments.size for moments in hooked)
 
     def _current(self) -> tuple[Tensor | None, ...]:
-        weights = self._parameters.tensors()
-        ids = list(map(id, weights))
-        if len({id(None), *ids}) - 1 < len(ids) - ids.count(id(None)):  # tied after `watch`
-            first = {id(weight): index for index, weight in reversed(list(enumerate(weights)))}
-            weights = tuple(w if first[id(w)] == index else None for index, w in enumerate(weights))
-        return tuple(map(getattr, weights, repeat("grad"), repeat(None)))
+        return tuple(map(getattr, self._parameters.tensors(), repeat("grad"), repeat(None)))
 
     def _param_indices(self, optimizer: OptimizerHook | None) -> set[int]:
         """Return an optimizer's parameters. The last one also gets those that none holds."""
