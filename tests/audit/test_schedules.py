@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from audit.state_kit import findings_of, slow_after, verdict
+from crossing import slow
 from faults import kit
 from torch.optim import lr_scheduler as schedulers
 
@@ -187,6 +188,26 @@ def test_a_scheduler_s_cadence_is_judged(tmp_path, make, calls, steps, severity,
     run = train(tmp_path, make, calls, steps)
     last = findings_of(run, "bad_schedule")[:1]
     assert [(f.severity, words in f.message) for f in last] == [(severity, True)] * bool(severity)
+
+
+@pytest.mark.parametrize(
+    ("length", "epochs", "severity"),
+    [(12, 8, "note"), slow(6, 8, "note"), slow(7, 7, "warning"), slow(12, 12, "warning")],
+)
+def test_a_cosine_that_fits_the_epochs_may_cycle_on_purpose(tmp_path, length, epochs, severity):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 4)
+    optimizer = kit.adam(model)
+    scheduler = anneal(length)(optimizer)
+    loader = torch.utils.data.DataLoader(torch.randn(12 * 4, 16), batch_size=4)
+    with vitals.watch(model, optimizer, dir=tmp_path, every=10, audit=False) as run:
+        for _ in range(epochs):
+            for batch in loader:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+                scheduler.step()
+    assert verdict(run, "bad_schedule")[0] == severity
 
 
 @pytest.mark.parametrize("use", slow_after(1, ["none", "its rate is copied", "it steps too"]))

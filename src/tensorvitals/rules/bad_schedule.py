@@ -39,7 +39,15 @@ class _Schedule:
         self.facts: list[dict[str, Any]] = []
 
     def setting(self, name: str) -> Any:
-        return self.facts[-1][name] if self.facts else None
+        return self.facts[-1].get(name) if self.facts else None
+
+    def may_count_epochs(self, length: int) -> bool:
+        """Return whether a length in updates may have been meant as a number of epochs."""
+        batches = self.setting("epoch_batches")
+        # A length that is made of whole epochs, or of half of one, was worked out in steps.
+        if batches and (length % batches == 0 or length == batches // 2):
+            return bool(self.setting("is_finished") and self.setting("updates") == length * batches)
+        return length <= _MAX_EPOCHS
 
     def pace(self) -> float:
         """Return how far the scheduler advances for each update, if that is steady and over 1."""
@@ -59,7 +67,7 @@ class BadSchedule(Rule):
     rarely, the warm-up does not end. A scheduler may also drive an optimizer that is not used, or
     be given rates in place of factors. Warm restarts, cyclic rates, and one group with a negative
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
-    that declares no length, and an early floor above 0 while the loss falls.
+    whose length is not one in epochs, and an early floor above 0 while the loss falls.
 
     Args:
         steps: The minimum number of steps for which the rate must stay at or near its lowest.
@@ -124,8 +132,9 @@ class BadSchedule(Rule):
         rises = [] if is_within_length else cosine_rises(rates)
         if len(rises) >= (self.swings if pace == 1 else 1):
             since = steps[rises[0].start]
-            # A hand-written cosine may be meant to cycle.
-            is_fault = pace > 1 or schedule.setting("has_end")
+            # A hand-written cosine may be meant to cycle, and so may one whose length is in steps.
+            is_in_epochs = schedule.setting("has_end") and schedule.may_count_epochs(len(rises[0]))
+            is_fault = pace > 1 or is_in_epochs
             return self._describe(
                 since,
                 f"The cosine schedule ended at step {since}, and swings back up",

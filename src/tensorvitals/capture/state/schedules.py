@@ -41,6 +41,7 @@ class ScheduleTracker(StepListener):
         self._schedulers: dict[OptimizerHook, tuple[Optimizer, list[SchedulerState]]] = {}
         self._stale: dict[OptimizerHook, tuple[Optimizer, StaleScheduler | None]] = {}
         self._jumps = 0
+        self._epoch_batches: int | None = None
         self._first_rates: dict[OptimizerHook, float] = {}
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
@@ -55,6 +56,8 @@ class ScheduleTracker(StepListener):
                 self._jumps += 1
                 self._sink.add_fact(Fact("rate_jump", step.number, {"from": before, "to": rate}))
         if updates >= _FIRST_FACT and updates.bit_count() == 1:
+            if (source := self._passes.latest) and (loader := source.describe()):
+                self._epoch_batches = loader.batches  # at close, the latest may be validation's
             self._emit_schedule(step, optimizer, is_finished=False)
             if updates >= _FIRST_SCAN:
                 self._look_for_stale(step, optimizer)
@@ -111,6 +114,7 @@ class ScheduleTracker(StepListener):
             "follows_metric": any("patience" in state for state in schedulers),
             "is_finished": is_finished,
             "is_first_epoch": self._is_first_epoch(hook),
+            "epoch_batches": self._epoch_batches,
             "processes": distributed.get_world_size() if is_initialized() else 1,
         }
         self._sink.add_fact(Fact("schedule", step.number, data))
