@@ -12,10 +12,10 @@ from benchmarks.pairs import Ratio, ratio_of_totals, time_pairs
 from benchmarks.tools import TOOLS, Calls
 from benchmarks.workloads import WORKLOADS, Training, Workload
 from tensorvitals.analysis.report import build_report
+from tensorvitals.capture.overhead import FIRST_STEPS
 
-# We take histograms often in the first steps, and then once in 128. Our figure comes from at least
-# 64 steps after those, which always take in step 128.
-_FIRST_STEPS, _MEASURED_STEPS = 66, 64
+# After the first steps, histograms are taken once in 128. This many always include step 128.
+_MEASURED_STEPS = 64
 _PEER_PAIRS = {"bare": 12, "empty_hooks": 12, "torch_ops": 6}
 
 
@@ -32,7 +32,7 @@ def measure_compiled() -> tuple[Ratio, float]:
 
 
 def measure(workload: Workload, tool: str) -> StepTime:
-    steps, warm_steps = workload.steps_a_turn, _FIRST_STEPS
+    steps, warm_steps = workload.steps_a_turn, FIRST_STEPS
     pairs = _MEASURED_STEPS // steps if steps < _MEASURED_STEPS else 40
     if tool != "tensorvitals":
         steps, warm_steps, pairs = max(1, steps // 4), 2, _PEER_PAIRS.get(tool, 3)

@@ -7,7 +7,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
 
 # These inspect the loss and take histograms far more often than the later ones.
-_FIRST_STEPS = 66
+FIRST_STEPS = 66
 
 
 class OverheadMeter(StepListener):
@@ -25,7 +25,7 @@ class OverheadMeter(StepListener):
         self._began_at = self._began_at or perf_counter()
 
     def after_step(self, step: Step) -> None:
-        if self._steps == _FIRST_STEPS or perf_counter() - self._reported_at > 1:
+        if self._steps == FIRST_STEPS or perf_counter() - self._reported_at > 1:
             self._report()
 
     def on_audit_begin(self) -> None:
@@ -49,4 +49,4 @@ class OverheadMeter(StepListener):
             "wall_seconds": self._reported_at - self._began_at - apart,
             "hook_seconds": max(recorder.seconds + recorder.accumulator.seconds - apart, 0.0),
         }
-        recorder.sink.add_cost(totals, one_off, self._steps == _FIRST_STEPS)
+        recorder.sink.add_cost(totals, one_off, self._steps == FIRST_STEPS)
