@@ -171,6 +171,16 @@ def batch_with_huge_inputs():
     return model, adam(model), loop(data, F.mse_loss, steps=150)
 
 
+@case("divergence")
+def ever_more_labels_are_wrong():
+    def data(step):
+        x, y = kit.vectors(step, 256)
+        return x, torch.where(torch.rand(256) < (step - 80) / 300, y.flip(0), y)
+
+    model = mlp()
+    return model, adam(model), loop(data, steps=160)
+
+
 @case("activation_growth", "qkv")
 def fused_attention_logits_grow():
     model = kit.attention()

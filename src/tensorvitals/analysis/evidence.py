@@ -33,6 +33,7 @@ _SERIES_BY_KIND = {
 # These findings concern the loss or the job. They have a tensor only if they name a layer.
 _KINDS_WITHOUT_TENSOR = (
     "loss_spike",
+    "divergence",
     "overfitting",
     "plateau",
     "stall",

@@ -22,7 +22,7 @@ RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
 _IMPORTED_FINDINGS = WeakKeyDict[RunSource, list[Finding]]()
-_METRIC_RULES = ("nonfinite", "loss_spike", "plateau", "overfitting")
+_METRIC_RULES = ("nonfinite", "loss_spike", "divergence", "plateau", "overfitting")
 
 
 def findings_of(reader: RunSource) -> list[Finding]:

@@ -46,6 +46,7 @@ KINDS = (
     "no_gradient",
     "not_updating",
     "loss_spike",
+    "divergence",
     "stall",
     *OF_MEMORY,
     "overfitting",

@@ -31,6 +31,11 @@ _NOT_LOSSES = _sets(
     "entropy, approx kl, old approx kl, clipfrac, explained variance, q values, qf values, alpha"
 )
 _TOTAL_LOSSES = _sets("loss, total loss, total, overall loss, sum loss, all loss, lm loss")
+_LOSS_SETTINGS = _sets(
+    "weight, coef, coeff, coefficient, lambda, beta, alpha, anneal, temperature, temp, margin, "
+    "difficulty, curriculum, seq len, seq length, sequence length, mask ratio, noise level"
+)
+(_NOT_SETTINGS,) = _sets("norm decay grad rms std max mean gpu cpu adam rewards")
 _GAN_SIDES = _sets("g gen generator, d dis disc discriminator critic")
 
 # A task's metrics, the likeliest headline first, each with the direction in which it improves.
@@ -101,6 +106,13 @@ def is_learning_rate(metric: str) -> bool:
     is_rate = "lr" in words or {"learning", "rate"} <= words
     # Lightning's monitor logs "lr-AdamW-momentum" and "lr-AdamW-weight_decay" too.
     return is_rate and words.isdisjoint({"momentum", "decay", "min", "max", "scale", "ratio"})
+
+
+@functools.lru_cache(maxsize=4096)
+def is_loss_setting(metric: str) -> bool:
+    """Return whether a rise of it raises the loss by design, as a term's weight or a curriculum."""
+    words = words_of(metric)
+    return any(words >= setting for setting in _LOSS_SETTINGS) and words.isdisjoint(_NOT_SETTINGS)
 
 
 def direction(metric: str) -> int | None:

@@ -15,6 +15,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.rules.bad_schedule import BadSchedule
 from tensorvitals.rules.consistency import EvalMismatch, PrecisionLoss, StaleState
 from tensorvitals.rules.dead_units import DeadUnits
+from tensorvitals.rules.divergence import Divergence
 from tensorvitals.rules.duplicate_data import DuplicateData
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
@@ -69,6 +70,7 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     Saturated,
     WrongMode,
     LossSpike,
+    Divergence,
     ActivationGrowth,
     LossMisuse,
     LabelShift,
@@ -104,6 +106,7 @@ __all__ = [
     "Block",
     "DataBound",
     "DeadUnits",
+    "Divergence",
     "DuplicateData",
     "EvalMismatch",
     "ExplodingGradient",

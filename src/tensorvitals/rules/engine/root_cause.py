@@ -31,7 +31,10 @@ _EFFECTS = {
     "activation_growth": _TOO_SMALL | {"exploding_gradient", "loss_spike"},
     "vanishing_gradient": _TOO_SMALL,
     "underflow": {"no_gradient", "not_updating"},
+    "divergence": {"loss_spike"},
 }
+# A loss that diverges is a symptom, and these name a cause or a layer.
+_BEHIND_DIVERGENCE = _TOO_LARGE | _STUCK | {"bad_schedule", "stale_gradient", "state_not_loaded"}
 # How many steps after its cause an effect may begin, and how many before. An effect can come first
 # because each finding is dated by when it crossed its own threshold.
 _MAX_LAG = 200
@@ -75,6 +78,8 @@ class RootCauseFilter:
                 self._reported_findings[key] = finding
                 self._emit(key)
                 self._demote_earlier_effects(finding)
+                if not finding.is_alarm:
+                    self._restore_effects(key)
 
     def _is_new(self, finding: Finding) -> bool:
         if finding.kind in ("nonfinite", "stall", *OF_MEMORY):
@@ -95,6 +100,15 @@ class RootCauseFilter:
                 if _explains(cause, earlier) and not _explains(earlier, cause):
                     self._link(earlier, cause)
                     self._emit(_key(earlier))
+
+    def _restore_effects(self, key: Key) -> None:
+        """Report the alarms that a finding explained, now that it has become a note."""
+        effects = self._effects.get(key, {})
+        if alarms := [effects.pop(own) for own, effect in list(effects.items()) if effect.is_alarm]:
+            for effect in alarms:
+                del self._cause_of[_key(effect)]
+            self._emit(key)
+            self.submit(alarms)
 
     def _causes(self) -> list[Finding]:
         return [
@@ -131,9 +145,14 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return is_loader and abs(effect.step - cause.step) <= _MAX_LAG
     if effect.kind == "plateau":
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
+    lag = effect.step - cause.step
+    if effect.kind == "divergence" and cause.kind in _BEHIND_DIVERGENCE:
+        # Layers cross their thresholds well after a slow climb has begun.
+        return (0 if cause.kind == "loss_spike" else -_MAX_LAG) <= lag <= _MAX_LAG
     if effect.kind not in _EFFECTS.get(cause.kind, ()):
         return False
-    lag = effect.step - cause.step
+    if "divergence" in (cause.kind, effect.kind):  # these causes last
+        return lag > 0 or effect.kind == "divergence"
     if cause.kind == "state_not_loaded":  # the very first loss after a load can show it
         return 0 <= lag <= _MAX_LAG_AFTER_LOAD
     if effect.kind == "loss_spike":

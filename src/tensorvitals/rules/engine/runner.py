@@ -201,14 +201,14 @@ class RuleRunner:
                 self._facts[facts:],
             )
             block = Block(span[steps:], rows, self._columns, *records, self._loss_trend, is_last)
+            self._add_names(block)
             self._call_rules(rules, methodcaller("check", block))
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = BlockMetrics(self._metrics), self._units, self._facts
         block = Block(span, rows, self._columns, *records, self._loss_trend, is_last)
-        self._names.update(dict.fromkeys(block.metric_names))
-        block.all_metric_names = tuple(self._names)
+        self._add_names(block)
         block.timings = self._timings_of_training()
         self._facts = []
         self._timings = []
@@ -222,6 +222,10 @@ class RuleRunner:
         if self._steps_checked >= _EARLY_STEPS:
             self._length = self._heavy_length if is_heavy else _LONG_BLOCK
         self._check_block(block)
+
+    def _add_names(self, block: Block) -> None:
+        self._names.update(dict.fromkeys(block.metric_names))
+        block.all_metric_names = tuple(self._names)
 
     @ignore_float_errors
     def _check_block(self, block: Block) -> None:

@@ -1,0 +1,232 @@
+"""Detects a training loss that climbs slowly and stays up. This needs no model."""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorvitals.core import metric_roles as roles
+from tensorvitals.core.findings import Finding
+from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.rules.climbs import Climb, Scales
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
+from tensorvitals.rules.engine.rule import EarlyRule, Names
+from tensorvitals.rules.plateau import MetricHistory
+
+_OF_FIRST = 0.05  # the least rise, as a fraction of the first loss
+_FAR_WORSE = 2.0  # times the first loss, which no schedule or change of data explains
+_CALM_STEPS = 96  # between searches, while the loss is near its lowest
+_MAX_PARTS = 8
+_MAX_FINDINGS = 10
+
+
+class Divergence(EarlyRule):
+    """Reports a training loss that climbs gradually and stays up.
+
+    The rise must stand out from the noise and from the rises that passed before it, and be at least
+    5% of the first loss. The finding becomes a note if the loss comes back.
+
+    Unless the loss reaches twice its first value, these are not reported: a rise in jumps, as when
+    the data changes; one that follows a restart of the learning rate, or a logged weight or
+    sequence length; and one during which validation improves or most of the loss's parts do not
+    rise. The losses of reinforcement learning and GANs, and any that can be negative, never are.
+
+    Args:
+        rise: The minimum rise, as a fraction of the level before it.
+        steps: The minimum number of steps since the rise began, unless the run has ended.
+        loss: The name of the training loss, or a list of names. By default it is the value given to
+            `backward` or, with no model, the logged total loss.
+    """
+
+    kind = "divergence"
+    rise: float = 0.15
+    steps: int = 50
+    loss: Names = None
+
+    def prepare(self) -> None:
+        self._name: str | None = None
+        self._circumstances = Circumstances()
+        self._others: dict[str, MetricHistory] = defaultdict(MetricHistory)
+        self._findings = 0
+        self._is_off = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._curve = Scales()
+        self._waiting: list[tuple[Floats, Floats]] = []  # steps and values, not yet in the curve
+        self._searched_at = -math.inf
+        self._first = math.nan
+        self._lowest = math.inf
+        self._reported: tuple[Finding, Climb] | None = None
+
+    def applies_to(self, signals: object) -> bool:
+        return not self._is_off
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for fact in block.facts:
+            self._circumstances.notice(fact)
+        names = block.all_metric_names
+        if (name := roles.training_loss(names, self.loss)) != self._name:
+            self._name = name
+            self._begin()
+        steps, values = block.curve(name)
+        if len(values) and values.min() <= 0:
+            self._is_off = bool(values.min() < 0)  # such a loss has no scale
+            steps = steps[values > 0]  # a step without signal sets no level
+            values = values[values > 0]
+        is_due = block.is_last
+        if len(values):
+            self._waiting.append((steps.astype(float), values))
+            level = sorted(values.tolist())[len(values) // 2]
+            is_due |= level > self._lowest * (1 + self.rise) + _OF_FIRST / 2 * self._first
+            is_due |= block.last - self._searched_at >= _CALM_STEPS or math.isnan(self._first)
+        rare, frequent = _companions(names)
+        for other in rare + frequent * is_due:  # the frequent ones are sampled, to save time
+            if other != name and other in block.metric_names:
+                self._others[other].update(block, other)
+        if is_due and not self._is_off:
+            self._searched_at = block.last
+            yield from self._search(block)
+
+    def _search(self, block: Block) -> Iterator[Finding]:
+        changed = []
+        if self._waiting:
+            steps, values = map(np.concatenate, zip(*self._waiting, strict=True))
+            self._waiting = []
+            self._first = float(values[0]) if math.isnan(self._first) else self._first
+            self._lowest = min(self._lowest, float(np.median(values)))
+            changed = self._curve.add(steps, values)
+        if self._reported:
+            yield from self._retract(*self._reported)
+            return
+        for scale in self._curve.scales if block.is_last else changed:
+            climb = scale.climb(self.rise, _OF_FIRST * self._first)
+            if climb is None or (climb.end - climb.start < self.steps and not block.is_last):
+                continue
+            if self._is_fault(block, climb):
+                self._findings += 1
+                self._reported = self._describe(block, climb), climb
+                yield self._reported[0]
+                return
+
+    def _is_fault(self, block: Block, climb: Climb) -> bool:
+        names = block.all_metric_names
+        has_two_losses = len(block.metric(OBJECTIVE)[0]) > block.last - block.first + 1
+        is_gan = roles.has_gan_losses(names) or (block.model.optimizers > 1 and has_two_losses)
+        if is_gan or roles.reward(names):
+            self._is_off = True
+            return False
+        if climb.high >= _FAR_WORSE * max(self._first, climb.low):
+            return not self._has_improved(names, climb)
+        return climb.is_gradual and not (
+            self._is_scheduled(names, climb)
+            or self._has_improved(names, climb)
+            or self._is_in_a_lesser_part(names, climb)
+        )
+
+    def _change(self, name: str | None, climb: Climb) -> tuple[float, float]:
+        """Return another metric's level before the climb and at its end, or NaN where unknown."""
+        curve = self._others.get(name or "") or MetricHistory()
+        quarter = (climb.end - climb.start) / 4
+        before = curve.between(climb.start - quarter, climb.start)
+        before = before if len(before) else curve.between(-np.inf, climb.start + quarter)[-1:]
+        after = curve.between(climb.end - quarter, np.inf)
+        if not len(before) or not len(after):
+            return math.nan, math.nan
+        return float(np.median(before)), float(np.median(after))
+
+    def _is_scheduled(self, names: tuple[str, ...], climb: Climb) -> bool:
+        """Return whether a logged setting rose, or the rate went back up to an earlier value."""
+        changes = [self._change(name, climb) for name in names if roles.is_loss_setting(name)]
+        if any(after > 1.1 * before >= 0 for before, after in changes):
+            return True
+        if (rates := self._others.get(roles.learning_rate(names) or "")) is None:
+            return False
+        # The rate's lowest point around the start of the climb, and what came before and after.
+        first = max(int((rates.steps < 1.5 * climb.start - climb.end / 2).sum()) - 1, 0)
+        low = first + int(rates.values[first:].argmin()) if len(rates.values) else 0
+        peak = rates.values[low:].max(initial=0)
+        return bool(low and 1.5 * rates.values[low] < peak <= 1.25 * rates.values[:low].max())
+
+    def _has_improved(self, names: tuple[str, ...], climb: Climb) -> bool:
+        measures = [roles.Signed(name, -1) for name in roles.validation_losses(names)[:1]]
+        for name, sign in filter(None, [roles.validation_metric(names), *measures]):
+            before, after = self._change(name, climb)
+            is_recent = len(self._others[name].between(2 * climb.start - climb.end, climb.start))
+            if is_recent and sign * (after - before) > 0:
+                return True
+        return False
+
+    def _is_in_a_lesser_part(self, names: tuple[str, ...], climb: Climb) -> bool:
+        parts = [self._change(name, climb) for name in roles.training_losses(names)]
+        limit = (climb.high / climb.low) ** (1 / 3)
+        return sum(before for before, after in parts if after <= before * limit) >= climb.low / 2
+
+    def _describe(self, block: Block, climb: Climb) -> Finding:
+        name = "The loss" if self._name == OBJECTIVE else self._name
+        evidence, advice = self._explain(roles.learning_rate(block.all_metric_names), climb)
+        return self.finding(
+            step=climb.start,
+            where="",
+            message=f"The loss diverges, from step {climb.start}\n{name} climbed from about "
+            f"{climb.low:.3g} to {climb.high:.3g} by step {climb.end}, and has not come back "
+            f"(limit {self.rise:.0%})." + (f"\n{evidence}" if evidence else ""),
+            advice=advice,
+        )
+
+    def _explain(self, rate: str | None, climb: Climb) -> Explanation:
+        # Under noise the start is known only roughly.
+        reach = (climb.end - climb.start) // 4
+        for step in range(climb.start, climb.start + reach + 1, max(reach // 16, 1)):
+            if cause := self._circumstances.before(step):
+                return cause
+        go_back = f"go back to a checkpoint from before step {climb.start}"
+        before, after = self._change(rate, climb)
+        if after > 1.1 * before > 0:
+            return Explanation(
+                f"The learning rate was rising, from about {before:.3g} to {after:.3g}.",
+                f"{go_back}, and keep the peak of the learning rate under {before:.3g}.",
+            )
+        if before > 0 and (rates := self._others[rate or ""].values).max() <= rates[0]:
+            return Explanation(
+                f"The learning rate was {before:.3g}, and had no warm-up.",
+                f"{go_back}, with a learning rate three times lower and a warm-up.",
+            )
+        return Explanation(
+            f"The learning rate was {before:.3g}." if before > 0 else "",
+            f"{go_back}, with a learning rate three times lower. If it recurs, clip the gradients, "
+            "lower Adam's beta2, and look at the data of those steps.",
+        )
+
+    def _retract(self, finding: Finding, climb: Climb) -> Iterator[Finding]:
+        levels = [scale.level() for scale in self._curve.scales[: climb.scale + 1]]
+        if max(levels) < climb.low + (climb.high - climb.low) / 4:
+            self._reported = None
+            self._is_off = self._findings >= _MAX_FINDINGS
+            yield dataclasses.replace(
+                finding,
+                severity="note",
+                message=f"The loss rose for a time after step {finding.step}\nIt climbed from "
+                f"about {climb.low:.3g} to {climb.high:.3g} or more, and was back at "
+                f"{levels[0]:.3g} by step {int(self._searched_at)}.",
+                advice="",
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _companions(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Return the metrics that may explain a rise of the loss: of validation, and of training."""
+    metric = roles.validation_metric(names)
+    rate = roles.learning_rate(names)
+    return (
+        [*([metric.name] if metric else []), *roles.validation_losses(names)[:1]],
+        [
+            *([rate] if rate else []),
+            *roles.training_losses(names)[:_MAX_PARTS],
+            *list(filter(roles.is_loss_setting, names))[:_MAX_PARTS],
+        ],
+    )

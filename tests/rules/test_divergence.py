@@ -1,0 +1,117 @@
+"""The `divergence` rule, on curves whose course is known. The labels are model-labelled."""
+
+import numpy as np
+import pytest
+from crossing import slow
+
+import tensorvitals as vitals
+from tensorvitals.rules.engine.runner import RuleRunner
+
+T = np.linspace(0, 1, 600)
+FALLING = 1 + 2 * np.exp(-8 * T)
+
+
+def judge(curves, rows=600, stride=1, noise=0.05, seed=0, kinds=("divergence", "loss_spike")):
+    """Return the final findings, and the step at which each alarm was first raised."""
+    rng = np.random.default_rng(seed)
+    curves = curves if isinstance(curves, dict) else {"loss": curves}
+    columns = {
+        name: curve[np.linspace(0, len(T) - 1, rows).round().astype(int)]
+        * np.exp(noise * rng.standard_normal(rows) * ("loss" in name))
+        for name, curve in curves.items()
+    }
+    found = {}
+    told = []
+
+    def report(finding):
+        found[finding.kind, finding.step] = finding
+        told.extend([step] * (finding.is_alarm and finding.kind == "divergence"))
+
+    runner = RuleRunner([r for r in vitals.rules.defaults() if r.kind in kinds], [], report)
+    for row, step in enumerate(range(0, rows * stride, stride)):
+        for name, column in columns.items():
+            runner.add_metric(step, name, float(column[row]))
+        runner.step_ends(step, is_last=row == rows - 1)
+    return list(found.values()), told
+
+
+def ramp(start, end):
+    return np.clip((T - start) / (end - start), 0, 1)
+
+
+def alarms(findings):
+    return [finding.kind for finding in findings if finding.is_alarm]
+
+
+CLIMBS = {
+    "to_a_higher_level": FALLING + 2 * ramp(0.5, 0.7),
+    "to_the_end": FALLING + 1.5 * ramp(0.5, 1),
+    "ever_faster": FALLING * np.exp(3 * ramp(0.5, 1) ** 1.5),
+}
+SIZES = [(30, 500, 0.03), (300, 1, 0.15), (120, 10, 0.08), slow(30_000, 1, 0.6)]
+
+
+@pytest.mark.parametrize(("rows", "stride", "noise"), SIZES)
+@pytest.mark.parametrize("shape", CLIMBS)
+def test_a_climb_is_one_alarm_at_its_start_in_a_log_of_any_length(shape, rows, stride, noise):
+    findings, _ = judge(CLIMBS[shape], rows, stride, noise)
+    assert alarms(findings) == ["divergence"]
+    start = next(finding.step for finding in findings if finding.is_alarm)
+    assert 0.42 <= start / (rows * stride) <= 0.62
+
+
+def test_a_climb_is_reported_while_it_is_young():
+    _, told = judge(FALLING + 2 * ramp(0.52, 1), noise=0.02)
+    assert 312 + 50 <= told[0] <= 312 + 50 + 24
+
+
+CYCLE = (T * 4) % 1
+RESTARTED = np.where(T < 0.6, 1 - T / 0.62, 0.03 + ramp(0.6, 0.8))
+HEALTHY = {
+    "falling": FALLING,
+    "change_of_data": FALLING + 0.8 * (T > 0.5),
+    "stages_of_a_curriculum": FALLING + 0.5 * ((T > 0.5) * 1.0 + (T > 0.6) + (T > 0.7)),
+    "warm_restarts_without_a_logged_rate": FALLING + 0.6 * (1 - CYCLE),
+    "second_warm_up": {"loss": FALLING + 0.6 * ramp(0.6, 0.8), "lr": RESTARTED},
+    "near_zero": 3 * np.exp(-20 * T) + 1e-4 + 0.02 * ramp(0.6, 1),
+    "negative": FALLING - 1.2 + 2 * ramp(0.5, 1),
+    "gan": {"g_loss": CLIMBS["to_the_end"], "d_loss": FALLING},
+    "rl": {"loss": CLIMBS["ever_faster"], "reward": T},
+    "ramped_weight": {"loss": CLIMBS["to_the_end"], "kl_weight": ramp(0.5, 1)},
+    "ramped_part": {"loss": CLIMBS["to_the_end"], "ce_loss": FALLING},
+    "harder_augmentation": {"loss": CLIMBS["to_the_end"], "val_acc": T},
+}
+
+
+@pytest.mark.parametrize(("rows", "stride", "noise"), [(60, 100, 0.01), slow(2000, 1, 0.03)])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_rise_is_never_reported(name, rows, stride, noise):
+    assert judge(HEALTHY[name], rows, stride, noise, kinds=["divergence"]) == ([], [])
+
+
+def test_a_rise_in_every_epoch_leaves_no_alarm():
+    findings, told = judge(FALLING + 0.5 * ((T * 6) % 1), noise=0.02)
+    assert (alarms(findings), len(told) <= 2) == ([], True)
+
+
+def test_a_climb_that_passes_becomes_a_note_and_the_next_is_found():
+    twice = FALLING + ramp(0.3, 0.45) - ramp(0.45, 0.5) + 2 * ramp(0.75, 1)
+    findings, _ = judge(twice, noise=0.02, kinds=["divergence"])
+    assert [finding.severity for finding in findings] == ["note", "warning"]
+
+
+def test_a_spike_is_an_alarm_again_when_the_climb_that_explained_it_has_passed():
+    curve = FALLING + ramp(0.3, 0.5) - ramp(0.6, 0.65)
+    curve[330] = 40
+    assert alarms(judge(curve, noise=0.02)[0]) == ["loss_spike"]
+
+
+def test_a_jump_that_stays_is_one_alarm():
+    assert alarms(judge(FALLING + 9 * (T > 0.5))[0]) == ["loss_spike"]
+    assert alarms(judge(FALLING + 9 * (T > 0.5), noise=0.4)[0]) in (["loss_spike"], ["divergence"])
+
+
+def test_the_advice_names_the_rate_at_which_a_warm_up_turned_the_loss():
+    (finding,), _ = judge({"loss": CLIMBS["to_the_end"], "lr": T / 10}, noise=0.02)
+    assert "was rising" in finding.message
+    assert 0.04 <= float(finding.advice.split()[-1].rstrip(".")) <= 0.055
