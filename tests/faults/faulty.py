@@ -172,13 +172,13 @@ def batch_with_huge_inputs():
 
 
 @case("divergence")
-def ever_more_labels_are_wrong():
+def targets_get_ever_noisier():
     def data(step):
-        x, y = kit.vectors(step, 256)
-        return x, torch.where(torch.rand(256) < (step - 80) / 300, y.flip(0), y)
+        x, y = kit.regression(step)
+        return x, y + max(step - 70, 0) / 120 * torch.randn_like(y)
 
     model = mlp()
-    return model, adam(model), loop(data, steps=160)
+    return model, adam(model), loop(data, F.mse_loss, steps=160)
 
 
 @case("activation_growth", "qkv")

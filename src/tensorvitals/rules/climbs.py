@@ -42,6 +42,9 @@ class Scale:
         latest = sorted(self.points[-_WINDOW:, 1].tolist())
         return math.exp(latest[len(latest) // 2])
 
+    def is_clearly_under(self, limit: float) -> bool:
+        return self.level() * math.exp(2 * _noise(self.points[-_SEARCHED:, 1])) < limit
+
     def climb(self, rise: float, least: float) -> Climb | None:
         """Return a climb that has not passed, of at least the fraction `rise` and of `least`."""
         steps, values = self.points.T
@@ -64,7 +67,7 @@ class Scale:
         end += first
         base = float(np.median(values[first : max(start + 1, first + _WINDOW)]))
         height = math.log(high) - base
-        if math.exp(base) >= needed or height < _NOISES * noise:
+        if len(values) - start <= _WINDOW or math.exp(base) >= needed or height < _NOISES * noise:
             return None
         is_falling = levels[lowest:].max() - levels[-1] > max(height / 2, 2 * noise)
         if is_falling or height < _SWINGS * _largest_swing(values, start):

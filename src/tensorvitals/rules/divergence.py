@@ -78,7 +78,7 @@ class Divergence(EarlyRule):
             self._is_off = bool(values.min() < 0)  # such a loss has no scale
             steps = steps[values > 0]  # a step without signal sets no level
             values = values[values > 0]
-        is_due = block.is_last
+        is_due = block.is_last or self._reported is not None
         if len(values):
             self._waiting.append((steps.astype(float), values))
             level = sorted(values.tolist())[len(values) // 2]
@@ -203,8 +203,9 @@ class Divergence(EarlyRule):
         )
 
     def _retract(self, finding: Finding, climb: Climb) -> Iterator[Finding]:
-        levels = [scale.level() for scale in self._curve.scales[: climb.scale + 1]]
-        if max(levels) < climb.low + (climb.high - climb.low) / 4:
+        *finer, own = self._curve.scales[: climb.scale + 1]
+        limit = climb.low + (climb.high - climb.low) / 4
+        if own.level() < limit or any(scale.is_clearly_under(limit) for scale in finer):
             self._reported = None
             self._is_off = self._findings >= _MAX_FINDINGS
             yield dataclasses.replace(
@@ -212,7 +213,7 @@ class Divergence(EarlyRule):
                 severity="note",
                 message=f"The loss rose for a time after step {finding.step}\nIt climbed from "
                 f"about {climb.low:.3g} to {climb.high:.3g} or more, and was back at "
-                f"{levels[0]:.3g} by step {int(self._searched_at)}.",
+                f"{self._curve.scales[0].level():.3g} by step {int(self._searched_at)}.",
                 advice="",
             )
 
