@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from tensorvitals.analysis import standard_input
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.read import catalog
@@ -19,6 +20,8 @@ def open_reader(path: str | os.PathLike[str] | RunSource | None, *, warn: bool =
             f"path must be a run's folder, such as `run.path`, or a log, not {path!r}."
         )
     path = DEFAULT_DIR if path is None else Path(path).expanduser()
+    if path == standard_input.PATH:
+        path = standard_input.read_all()
     if not os.path.lexists(path) and os.path.lexists(by_name := DEFAULT_DIR / path):
         raise ReadError(f"{path} does not exist. For the run of that name, give {by_name}.")
     if not os.path.isfile(path) and (runs := catalog.list_runs(path)):  # noqa: PTH113 (never raises)

@@ -77,6 +77,7 @@ class Report:
     cost: Overhead | None
     disk_bytes: int
     step_time: StepBreakdown | None = None
+    read_as: str | None = None  # for console output, which names and which step were taken
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
     checks: list[Check] = field(default_factory=list)
 
@@ -98,6 +99,7 @@ def build_report(path: Path | RunSource) -> Report:
         path=str(reader.path),
         state=status["state"],
         imported_from=reader.imported_from,
+        read_as=reader.manifest().get("read_as") if reader.imported_from else None,
         error=status.get("error"),
         first_step=reader.first_step(),
         last_step=reader.last_step(),

@@ -8,7 +8,7 @@ import typer
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.utils import strict_json
 
-RUN_HELP = "A run, another tool's log, or a folder of them (the latest is used)."
+RUN_HELP = "A run, another tool's log, a folder of them (the latest is used), or - for a pipe."
 
 RunPath = Annotated[Path, typer.Argument(help=RUN_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the full result as JSON.")]

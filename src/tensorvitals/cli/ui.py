@@ -13,9 +13,9 @@ from tensorvitals.cli.output import plain
 
 
 def ui(
-    path: Annotated[Path, typer.Argument(help="A run, a log, or a folder of them.")] = Path(
-        "vitals"
-    ),
+    path: Annotated[
+        Path, typer.Argument(help="A run, a log, a folder of them, or - for a pipe.")
+    ] = Path("vitals"),
     port: Annotated[
         int | None,
         typer.Option(
@@ -42,8 +42,11 @@ def ui(
       tensorvitals ui vitals --port 8000
     """
     gc.set_threshold(50_000)  # garbage collection during imports takes a tenth of the startup time
+    from tensorvitals.analysis import standard_input
     from tensorvitals.dashboard.server import Server
 
+    if path == standard_input.PATH:
+        path = standard_input.follow()
     server = Server(path, port, base_path, allow_host or ())
     tunnel = f"ssh -L {server.port}:127.0.0.1:{server.port} {_user()}@{socket.gethostname()}"
     output.print_lines(

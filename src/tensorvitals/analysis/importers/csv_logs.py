@@ -39,8 +39,8 @@ class Header(NamedTuple):
 def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
     if (header := find_header(text)) is None:
         raise ReadError(
-            f"{path} has no row of column names with numbers under it. Add one, such as "
-            f"step,loss, or give {FORMATS}."
+            f"{path} is not a training log: it has no row of column names with numbers under it, "
+            f"such as step,loss, and no value that is printed at several steps. Give {FORMATS}."
         )
     try:
         rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]

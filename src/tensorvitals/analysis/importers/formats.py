@@ -6,16 +6,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorvitals.analysis.importers import csv_logs, json_logs
+from tensorvitals.analysis.importers.console import reader as console_output
 from tensorvitals.analysis.importers.log import Log
-from tensorvitals.analysis.importers.tabular import has_training_column
+from tensorvitals.analysis.importers.tabular import has_training_column, is_axis
 from tensorvitals.analysis.importers.text import FORMATS, read_text
 from tensorvitals.core import read_limits
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import tfrecords
 
+CONSOLE_SUFFIXES = (".log", ".out", ".txt")
+
 _JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
 _KEY = re.compile(r'"([^"\n]+)"\s*:')
 _PEEK_BYTES = 2**15
+_CONSOLE_PEEK_BYTES = 2**18  # a config, or the script itself, may come first
 
 
 def is_event_file(path: Path) -> bool:
@@ -24,11 +28,17 @@ def is_event_file(path: Path) -> bool:
 
 
 def looks_like_log(path: Path) -> bool:
-    """Return whether a text file has a step, epoch or loss column, unlike a data set."""
+    """Return whether a text file has steps, epochs or a loss, unlike a data set."""
     try:
-        text = read_text(path, _PEEK_BYTES)
+        if _is_training_table(path, read_text(path, _PEEK_BYTES)):
+            return True
+        is_console = path.suffix.lower() in CONSOLE_SUFFIXES
+        return is_console and console_output.read(read_text(path, _CONSOLE_PEEK_BYTES)) is not None
     except (OSError, ReadError):
         return False
+
+
+def _is_training_table(path: Path, text: str) -> bool:
     if _JSON.match(text):
         is_rows = text.lstrip().startswith("[") or json_logs.is_lines(text)
         is_rows |= path.suffix.lower() in json_logs.LINES_SUFFIXES
@@ -58,7 +68,18 @@ def read(
 
 
 def _read_text(path: Path, text: str, on_damage: Callable[[str], None]) -> tuple[str, Log]:
-    if not (start := _JSON.match(text)):
+    """Read a table if the text plainly is one, and else console output if it has any series."""
+    start = _JSON.match(text)
+    header = None if start else csv_logs.find_header(text)
+    if start:
+        is_table = path.suffix.lower() == ".json" or json_logs.is_lines(text[start.start(3) :])
+    else:
+        is_table = header is not None and any(map(is_axis, header.names))
+    # A script may print a table of its own, or begin with a line that resembles a header.
+    is_printed = path.suffix.lower() in CONSOLE_SUFFIXES and not start
+    if (is_printed or not is_table) and (log := console_output.read(text)) is not None:
+        return "console output", log
+    if not start:
         return "CSV", csv_logs.read(path, text, on_damage)
     if json_logs.is_lines(text[start.start(3) :]):
         return "JSON Lines", json_logs.read_lines(path, text, on_damage).to_log()

@@ -43,6 +43,7 @@ class Log:
     remarks: dict[str, str] = field(default_factory=dict)
     # If the log compares several runs, the names of each one's metrics.
     runs: dict[str, list[str]] = field(default_factory=dict)
+    step_source: str | None = None  # for console output, what was taken for the step
 
 
 def epochs_of(epochs: Column, steps: Column, first: int | None = None) -> list[Epoch]:

@@ -10,6 +10,7 @@ from tensorvitals.analysis.importers import formats, search
 from tensorvitals.analysis.importers.log import MIN_UNIX_TIME, Log, Points
 from tensorvitals.analysis.importers.mindspore.reader import DumpReader
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.metric_roles import is_loss
 from tensorvitals.core.records import Epoch, Media
 from tensorvitals.core.secrets.redact import redact_config
 from tensorvitals.core.utils import console
@@ -20,6 +21,7 @@ from tensorvitals.store.read.source import Ranks, RowTest
 from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 _CHUNK_ROWS = 2**18
+_NAMES_SHOWN = 12
 _NO_LAYERS = (
     "no layers, gradients or batches in such a log, so only its loss is judged. "
     "vitals.watch(model, optimizer) finds causes."
@@ -65,6 +67,7 @@ class ImportedReader(RunSource):
             "config": self._contents.config,
             "created": float(dates.min()) if len(dates) else None,
             "imported_from": self.imported_from,
+            "read_as": self._read_as(),
             "files": [str(file.absolute()) for file in self._found.files],
         }
 
@@ -130,6 +133,14 @@ class ImportedReader(RunSource):
 
     def disk_bytes(self) -> int:
         return sum(size for _, size, _ in self._stamps)
+
+    def _read_as(self) -> str | None:
+        """Say what was taken from console output, where names and steps are inferred."""
+        if (source := self._contents.step_source) is None:
+            return None
+        names = sorted(self._contents.names, key=lambda name: not is_loss(name))
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        return f"Read {', '.join(names[:_NAMES_SHOWN])}{more}. The step is {source}."
 
     def _note_damage(self, path: Path, reason: str) -> None:
         name = path.relative_to(self._root).as_posix()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorvitals.analysis.importers.formats import is_event_file, looks_like_log
+from tensorvitals.analysis.importers.formats import CONSOLE_SUFFIXES, is_event_file, looks_like_log
 from tensorvitals.analysis.importers.mindspore.layout import (
     STATISTICS,
     GraphIteration,
@@ -18,7 +18,7 @@ from tensorvitals.store.format import layout
 _DEPTH = 4
 _MAX_TABLES = 200  # in one folder; more are a data set
 _USUAL_NAMES = ("trainer_state.json", "stats.json", "metrics.csv", "results.csv")
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".log")
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", *CONSOLE_SUFFIXES)
 _IGNORED = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SPLIT = re.compile(

@@ -14,7 +14,10 @@ _NOT_TEXT = {
     b"PAR1": "is a Parquet file. Save it as CSV",
     b"version https://git-lfs": "is a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
-FORMATS = "a run's folder, TensorBoard event files, or a log in CSV, JSON or JSON Lines"
+FORMATS = (
+    "a run's folder, TensorBoard event files, a log in CSV, JSON or JSON Lines, or console "
+    'output with lines such as "step 10 loss 2.31"'
+)
 _HEAD_BYTES = 4096
 
 

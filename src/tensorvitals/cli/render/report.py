@@ -56,6 +56,8 @@ def _heading(report: Report, page: Page) -> list[Text]:
     if report.ranks > 1:
         facts.append(plain(f"{report.ranks} ranks"))
     lines = page.wrap(Text(" · ").join([plain(report.name, "bold"), *facts]), 2)
+    if report.read_as:
+        lines += page.wrap(plain(report.read_as, "dim"), 2)
     for problem in _failed_ranks(report) or filter(None, [report.error]):
         lines += page.wrap(plain(" ".join(problem.split()), "red"), 2)
     return lines
@@ -91,6 +93,8 @@ def _losses(report: Report, page: Page) -> list[Text]:
         if loss.nonfinite:
             facts.append(plain(f"! {loss.nonfinite:,} not finite", "red"))
         lines += page.wrap(Text("   ").join([_name(loss.name), *facts]), 2)
+    if report.read_as:
+        lines += page.wrap(plain(report.read_as, "dim"), 2)
         if len(loss.curve) > 1:
             lines.append(_sparkline(loss.curve))
     return lines

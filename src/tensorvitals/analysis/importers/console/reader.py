@@ -1,0 +1,211 @@
+"""Builds a `Log` from console output, keeping the names that recur in the same kind of line."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from tensorvitals.analysis.importers.console.lines import COUNTER, Line, parse_line
+from tensorvitals.analysis.importers.console.steps import Steps, find_steps
+from tensorvitals.analysis.importers.console.text import clean_lines
+from tensorvitals.analysis.importers.log import Log, Points, epochs_of, join_points
+from tensorvitals.core.metric_roles import is_loss, is_validation, words_of
+from tensorvitals.core.secrets.redact import redact_config, redact_name
+
+Shape = tuple[tuple[Hashable, ...], tuple[str, ...]]  # how a line gives its position, and its names
+
+_RESULT_WORDS = {"reward", "rew", "return", "acc", "accuracy", "ppl", "perplexity", "cost", "mse"}
+_SETTING_WORDS = {"weight", "coef", "coeff", "factor", "every", "lambda"}
+_ENOUGH_STEPS = 5  # for a series that has no printed step, or is no result of training
+
+_OTHER_LINES = "also printed in another kind of line, such as a summary, which is left out"
+_UNCLEAR = "left out where the number or its unit is ambiguous"
+_CUT = "the last line has no line end and may be cut off, so its last value is left out"
+
+
+def read(text: str) -> Log | None:
+    """Return the series in console output, or None if it has none that a training would print."""
+    remarks: dict[str, str] = {}
+    complete, _, rest = text.rpartition("\n")
+    lines = _parse(complete)
+    lines += _unfinished(rest, lines, remarks)
+    _keep_series(lines, remarks)
+    counts = Counter(name for line in lines for name in line.values)
+    if not counts:
+        return None
+    main = max(counts, key=lambda name: (_is_result(name), not is_validation(name), counts[name]))
+    steps, source = find_steps(lines, main)
+    names, points = _points(lines, steps)
+    has_position = any(
+        line.count or line.epoch is not None for line in lines if main in line.values
+    )
+    own = points.take(points.code == (names.index(main) if main in names else -1))
+    if has_position:
+        is_log = len(set(own.step)) >= (2 if _is_result(main) else _ENOUGH_STEPS)
+    else:
+        is_log = _is_result(main) and len(own.step) >= _ENOUGH_STEPS
+    if not is_log:
+        return None
+    dated = {i: step for i, step in steps.items() if lines[i].epoch is not None}
+    epochs = epochs_of(np.array([lines[i].epoch for i in dated]), np.array(list(dated.values())))
+    shown = list(map(redact_name, names))
+    remarks = {redact_name(name): reason for name, reason in remarks.items()}
+    return Log(shown, points, epochs, remarks=remarks, step_source=source)
+
+
+def _parse(text: str) -> list[Line]:
+    """Return the lines that have values or a position. A heading marks the line under it."""
+    lines = []
+    heading = ""
+    for line in map(parse_line, clean_lines(text)):
+        has_position = line.count is not None or line.epoch is not None
+        if heading and not has_position:
+            line.values = {
+                name if is_validation(name) or "train" in words_of(name) else f"{heading}/{name}": v
+                for name, v in line.values.items()
+            }
+        heading = "" if line.values or has_position else line.split
+        if line.values or line.unclear or has_position:
+            lines.append(line)
+    return lines
+
+
+def _unfinished(text: str, earlier: list[Line], remarks: dict[str, str]) -> list[Line]:
+    """Return what is certain in a last line that may still be being written."""
+    if text[-1:].isdigit() or text[-1:] in ".,eE+-":
+        whole = _parse(text)
+        changed = _parse(text + "1")
+        if len(whole) != 1 or len(changed) != 1:
+            return []
+        line, other = whole[0], changed[0]
+        cut = [
+            name
+            for name, value in line.values.items()
+            if repr(other.values.get(name)) != repr(value)
+        ]
+        if (line.count, line.epoch) != (other.count, other.epoch):
+            cut = list(line.values)
+    elif len(whole := _parse(text)) == 1:
+        line = whole[0]
+        cut = []
+    else:
+        return []
+    # With fewer names than usual, the step or the word "validation" may be yet to come.
+    if _shape(line) not in map(_shape, earlier):
+        cut = list(line.values)
+    for name in cut:
+        del line.values[name]
+        remarks[name] = _CUT
+    return [line] if line.values else []
+
+
+def _shape(line: Line) -> Shape:
+    count = line.count
+    # With no epoch, a bar of another length is another loop, such as a final evaluation.
+    length = count.total if count and count.name == COUNTER and line.epoch is None else None
+    position = (count and count.name, length, line.has_counter, line.epoch is not None)
+    return position, tuple(line.values)
+
+
+def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
+    """Remove the values that belong to no series: settings, summaries and chance matches."""
+    begin = next((i for i, line in enumerate(lines) if _is_progress(line)), 0)
+    for line in lines[:begin]:  # the config, or the script's source
+        line.values = {n: v for n, v in line.values.items() if is_validation(n) and v.number % 1}
+    shapes = list(map(_shape, lines))
+    # Each name belongs to the kind of line in which it is most often printed.
+    homes: dict[str, Shape] = {}
+    for shape, _ in sorted(Counter(shapes).items(), key=lambda s: (not s[0][0][0], -s[1])):
+        for name in shape[1]:
+            homes.setdefault(name, shape)
+    foreign = {shape: _foreign_names(shape, homes) for shape in set(shapes)}
+    found = defaultdict(list)
+    for line, shape in zip(lines, shapes, strict=True):
+        for name in line.values.keys() - foreign[shape]:
+            found[name].append(line)
+    kept = {name for name, own in found.items() if _is_series(name, own)}
+    mixed = {name for name in kept if len({line.values[name].unit for line in found[name]}) > 1}
+    unclear = {name for line in lines for name in line.unclear if name in kept or is_loss(name)}
+    repeated = {name for names in foreign.values() for name in names if _is_result(name)}
+    for name in remarks.keys() - kept:
+        del remarks[name]
+    remarks |= dict.fromkeys(sorted(repeated & kept), _OTHER_LINES)
+    remarks |= dict.fromkeys(sorted(mixed | unclear), _UNCLEAR)
+    kept -= mixed
+    for line, shape in zip(lines, shapes, strict=True):
+        if line.values:
+            line.values = {
+                n: v for n, v in line.values.items() if n in kept and n not in foreign[shape]
+            }
+            if not line.values:  # so that it is not taken for a heading
+                line.count = None
+                line.epoch = None
+
+
+def _is_progress(line: Line) -> bool:
+    return (line.count is not None or line.epoch is not None) and any(map(_is_result, line.values))
+
+
+def _foreign_names(shape: Shape, homes: dict[str, Shape]) -> set[str]:
+    """Return the names in a kind of line that belong to a clearly different kind."""
+    position, names = shape
+    others = {homes[name] for name in names}
+    alike = {
+        home
+        for home in others
+        if home[0] == position and len({*names} & {*home[1]}) > min(len(names), len(home[1])) / 2
+    }
+    return {name for name in names if homes[name] not in alike}
+
+
+def _is_series(name: str, lines: list[Line]) -> bool:
+    first = lines[0]
+    number = first.values[name].number
+    if number.is_integer() and redact_config(int(number), name) != int(number):  # a secret
+        return False
+    if len(lines) == 1:  # so far one evaluation; other single values are settings or totals
+        return is_validation(name) and first.is_validation and any(map(_is_result, first.values))
+    has_position = first.count is not None or first.epoch is not None
+    return has_position or _vary(line.values[name].number for line in lines)
+
+
+def _vary(numbers: Iterable[float]) -> bool:
+    distinct = set(numbers)
+    return len(distinct) > 1 or any(map(math.isnan, distinct))
+
+
+def _is_result(name: str) -> bool:
+    words = words_of(name)
+    return (is_loss(name) or bool(words & _RESULT_WORDS)) and words.isdisjoint(_SETTING_WORDS)
+
+
+def _points(lines: list[Line], steps: Steps) -> tuple[list[str], Points]:
+    """Return the values, without those that a redrawn bar or another rank repeats."""
+    codes: dict[str, int] = {}
+    rows: dict[Hashable, tuple[int, int, float, float, int]] = {}
+    shown: dict[str, str] = {}
+    for index, step in steps.items():
+        line = lines[index]
+        is_redrawn = line.is_bar or (line.is_validation and line.count and line.count.total)
+        for name, value in line.values.items():
+            text = repr(value.number)
+            # A training bar goes on showing the last evaluation.
+            if line.is_bar and is_validation(name) and shown.get(name) == text:
+                continue
+            shown[name] = text
+            code = codes.setdefault(name, len(codes))
+            key = (step, code, line.rank, None if is_redrawn else text)
+            rows[key] = (step, code, value.number, line.time, line.rank)
+    table = list(rows.values())
+    distinct = {(step, code, repr(x)): (step, code, x, time, 0) for step, code, x, time, _ in table}
+    by_rank = Counter((step, code, rank) for step, code, _, _, rank in table)
+    most = {
+        (step, code): count
+        for (step, code, _), count in sorted(by_rank.items(), key=lambda r: r[1])
+    }
+    if len(distinct) <= sum(most.values()):  # the ranks agree
+        table = list(distinct.values())
+    kinds = ("i8", "i4", "f8", "f8", "i4")
+    parts = [Points(*map(np.array, zip(*table, strict=True), kinds))] if table else []
+    return list(codes), join_points(parts)
