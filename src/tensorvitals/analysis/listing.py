@@ -51,7 +51,7 @@ def find_entries(folder: Path) -> list[RunEntry]:
         return path.absolute().name if path == folder else path.relative_to(folder).as_posix()
 
     logs = search.logs_in(folder)
-    runs = [] if logs and folder.is_file() else catalog.list_runs(folder)
+    runs = [] if logs and not folder.is_dir() else catalog.list_runs(folder)
     return [
         *(RunEntry(name(log.path), log.path, log) for log in logs),
         *(RunEntry(name(run), run) for run in runs),

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from tensorvitals.analysis import standard_input
 from tensorvitals.core.errors import ReadError, UsageError
+from tensorvitals.core.utils import console
 from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.read import catalog
 
 DEFAULT_DIR = Path("vitals")
+_OTHERS_SHOWN = 5
 
 
 def open_reader(path: str | os.PathLike[str] | RunSource | None, *, warn: bool = True) -> RunSource:
@@ -24,17 +26,31 @@ def open_reader(path: str | os.PathLike[str] | RunSource | None, *, warn: bool =
         path = standard_input.read_all()
     if not os.path.lexists(path) and os.path.lexists(by_name := DEFAULT_DIR / path):
         raise ReadError(f"{path} does not exist. For the run of that name, give {by_name}.")
-    if not os.path.isfile(path) and (runs := catalog.list_runs(path)):  # noqa: PTH113 (never raises)
+    is_in_file = any(map(os.path.isfile, (path, path.parent)))  # a log, or a run in a database
+    if not is_in_file and (runs := catalog.list_runs(path)):
         return RunReader(runs[-1], warn=warn)
 
     from tensorvitals.analysis.importers import search
+    from tensorvitals.analysis.importers.mlflow_stores import is_database
     from tensorvitals.analysis.importers.reader import reader_of
 
-    if found := search.log_at(path) or next(reversed(search.logs_in(path)), None):
+    if found := search.log_at(path):
         return reader_of(found, warn=warn)
-    if path.is_file():
+    if logs := search.logs_in(path):
+        if len(logs) > 1 and logs[-1].is_from_tracker:
+            _name_the_others(path, [log.path for log in logs])
+        return reader_of(logs[-1], warn=warn)
+    if path.is_file() and not is_database(path):
         raise ReadError(f"{path} is a file of a run. Give the folder of the run instead.")
     raise ReadError(
-        f"There is no run in {path}, and no TensorBoard, CSV or JSON log. Give the path of a run, "
+        f"There is no run in {path}, and no log of another tool. Give the path of a run, "
         "of a log, or of a folder of them; `tensorvitals demo` makes one."
+    )
+
+
+def _name_the_others(store: Path, runs: list[Path]) -> None:
+    others = "".join(f"\n  {run}" for run in runs[-2::-1][:_OTHERS_SHOWN])
+    console.info(
+        f"{store} has {len(runs):,} runs. Reading the latest, {runs[-1]}. To choose another, give "
+        f"its path; `tensorvitals ls {store}` lists them all.{others}"
     )

@@ -97,6 +97,9 @@ class RunRegistry:
         entry = self._entry(name)
         is_folder = entry.log is None or entry.log.dump
         log_files = () if entry.log is None else entry.log.files
+        if entry.log is not None and entry.log.stored_run:
+            self._require_inside(log_files[0], name)  # SQLite follows no link to its journal
+            return list(log_files)
         for path in (entry.path, *log_files):
             self._require_inside(path, name)
         return [*log_files, *(self._files(entry.path, name) if is_folder else ())]
@@ -118,7 +121,9 @@ class RunRegistry:
                 yield child
 
     def _is_inside(self, path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(self.folder)
+        # A run in a database is served from the database's file, which is above it.
+        root = self.folder.parent if self.folder.parent.is_file() else self.folder
+        return Path(os.path.realpath(path)).is_relative_to(root)
 
     def _require_inside(self, path: Path, name: str) -> None:
         if not self._is_inside(path):

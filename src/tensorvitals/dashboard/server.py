@@ -10,6 +10,7 @@ from pathlib import Path
 
 import uvicorn
 
+from tensorvitals.analysis.importers.mlflow_stores import is_database
 from tensorvitals.core.errors import ReadError, UsageError
 from tensorvitals.dashboard.app import create_app
 
@@ -31,7 +32,7 @@ class Server:
             raise UsageError(f"The base path is a URL's, such as /proxy/6116, not {base_path!r}.")
         folder = folder.expanduser()
         token = secrets.token_urlsafe(24)
-        if not os.access(folder, os.R_OK):
+        if not os.access(folder.parent if is_database(folder.parent) else folder, os.R_OK):
             raise ReadError(
                 f"{folder} does not exist, or may not be read. Give the path of a folder of runs."
             )

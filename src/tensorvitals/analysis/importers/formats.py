@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensorvitals.analysis.importers import csv_logs, json_logs
+from tensorvitals.analysis.importers import csv_logs, json_logs, mlflow_stores, wandb_runs
 from tensorvitals.analysis.importers.console import reader as console_output
 from tensorvitals.analysis.importers.log import Log
 from tensorvitals.analysis.importers.tabular import has_training_column, is_axis
@@ -18,6 +18,7 @@ CONSOLE_SUFFIXES = (".log", ".out", ".txt")
 
 _JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
 _KEY = re.compile(r'"([^"\n]+)"\s*:')
+_TRAINING_WORD = re.compile(r"loss|epoch|step|iter|reward", re.IGNORECASE)
 _PEEK_BYTES = 2**15
 _CONSOLE_PEEK_BYTES = 2**18  # a config, or the script itself, may come first
 
@@ -30,12 +31,23 @@ def is_event_file(path: Path) -> bool:
 def looks_like_log(path: Path) -> bool:
     """Return whether a text file has steps, epochs or a loss, unlike a data set."""
     try:
+        status = path.stat()
+    except OSError:
+        return False
+    return _looks_like_log(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4096)  # the dashboard searches its folder again and again
+def _looks_like_log(path: Path, size: int, changed: int) -> bool:
+    try:
         if _is_training_table(path, read_text(path, _PEEK_BYTES)):
             return True
-        is_console = path.suffix.lower() in CONSOLE_SUFFIXES
-        return is_console and console_output.read(read_text(path, _CONSOLE_PEEK_BYTES)) is not None
+        if path.suffix.lower() not in CONSOLE_SUFFIXES:
+            return False
+        text = read_text(path, _CONSOLE_PEEK_BYTES)
     except (OSError, ReadError):
         return False
+    return bool(_TRAINING_WORD.search(text)) and console_output.read(text) is not None
 
 
 def _is_training_table(path: Path, text: str) -> bool:
@@ -48,17 +60,26 @@ def _is_training_table(path: Path, text: str) -> bool:
 
 
 def read(
-    root: Path, files: Sequence[Path], on_damage: Callable[[Path, str], None]
+    root: Path,
+    files: Sequence[Path],
+    on_damage: Callable[[Path, str], None],
+    stored_run: mlflow_stores.StoredRun | None = None,
 ) -> tuple[str, Log]:
-    """Return the format's name, and the log. Only a TensorBoard log can have several files."""
+    """Return the format's name, and the log. `stored_run` is the run to read in a database."""
     path = files[0]
     if is_event_file(path) or _begins_with_record(path):
         from tensorvitals.analysis.importers import tensorboard
 
         return "TensorBoard", tensorboard.read(root, files, on_damage)
-    if not (text := read_text(path)).strip():
-        raise ReadError(f"{path} is empty. If it is being written, try again later.")
+    if stored_run is not None:
+        return "MLflow", mlflow_stores.read_database(path, stored_run)
+    if path.name == mlflow_stores.META and mlflow_stores.is_run_folder(path.parent):
+        return "MLflow", mlflow_stores.read_folder(files, on_damage)
     try:
+        if path.suffix == wandb_runs.SUFFIX:
+            return "W&B", wandb_runs.read(path, functools.partial(on_damage, path))
+        if not (text := read_text(path)).strip():
+            raise ReadError(f"{path} is empty. If it is being written, try again later.")
         name, log = _read_text(path, text, functools.partial(on_damage, path))
     except read_limits.LimitError as error:
         raise ReadError(f"Cannot read {path}: {error}. Give {FORMATS}.") from None

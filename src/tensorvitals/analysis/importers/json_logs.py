@@ -55,7 +55,7 @@ def read_lines(path: Path, text: str, on_damage: Callable[[str], None]) -> Tabul
         except ValueError:
             row = None
         if isinstance(row, dict):
-            table.add(number, _flat(row))
+            table.add(number, flatten(row))
         elif number < len(lines):  # a last line with no end may still be being written
             on_damage(f"line {number:,} is not a JSON object")
     return table
@@ -105,7 +105,7 @@ def _table_of(path: Path, entries: Iterable[Any], on_damage: Callable[[str], Non
     table = TabularLog(path, on_damage, unit="entry")
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, dict):
-            table.add(number, _flat(entry))
+            table.add(number, flatten(entry))
         else:
             on_damage(f"entry {number:,} is not a JSON object")
     return table
@@ -136,13 +136,14 @@ def _parse(text: str) -> Any:
         return strict_json.loads(_BARE.sub(lambda match: _SPELLED.get(match[0], match[0]), text))
 
 
-def _flat(row: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def flatten(row: dict[str, Any], separator: str = "/") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested dicts, under their joined keys."""
     pending = [("", row)]
     for prefix, cells in pending:
         for name, cell in cells.items():
             if isinstance(cell, dict):
                 # Every nested key repeats the prefix.
                 read_limits.NAME.check(len(prefix) + len(name))
-                pending.append((f"{prefix}{name}/", cell))
+                pending.append((f"{prefix}{name}{separator}", cell))
             else:
                 yield prefix + name, cell

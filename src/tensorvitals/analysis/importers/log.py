@@ -43,6 +43,7 @@ class Log:
     remarks: dict[str, str] = field(default_factory=dict)
     # If the log compares several runs, the names of each one's metrics.
     runs: dict[str, list[str]] = field(default_factory=dict)
+    title: str | None = None  # the run's name in its tracker
     step_source: str | None = None  # for console output, what was taken for the step
 
 

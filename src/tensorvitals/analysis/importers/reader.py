@@ -12,7 +12,7 @@ from tensorvitals.analysis.importers.mindspore.reader import DumpReader
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.metric_roles import is_loss
 from tensorvitals.core.records import Epoch, Media
-from tensorvitals.core.secrets.redact import redact_config
+from tensorvitals.core.secrets.redact import redact_config, redact_name
 from tensorvitals.core.utils import console
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
@@ -45,7 +45,9 @@ class ImportedReader(RunSource):
         self._root = self.path if self.path.is_dir() else self.path.parent
         files = [file.absolute() for file in found.files]
         try:
-            self.imported_from, self._contents = formats.read(self._root, files, self._note_damage)
+            self.imported_from, self._contents = formats.read(
+                self._root, files, self._note_damage, found.stored_run
+            )
         except OSError as error:
             raise ReadError(f"Cannot read {files[0]}: {error.strerror}.") from error
         self._contents.config = redact_config(self._contents.config)
@@ -60,10 +62,11 @@ class ImportedReader(RunSource):
         return reader_of(found, warn=self._warn)
 
     def manifest(self) -> Document:
+        own_name = (self.path.resolve() if self.path.name == ".." else self.path).name
         times = self._contents.points.time
         dates = times[(times > MIN_UNIX_TIME) & (times < 100 * MIN_UNIX_TIME)]
         return {
-            "name": (self.path.resolve() if self.path.name == ".." else self.path).name,
+            "name": redact_name(self._contents.title) if self._contents.title else own_name,
             "config": self._contents.config,
             "created": float(dates.min()) if len(dates) else None,
             "imported_from": self.imported_from,

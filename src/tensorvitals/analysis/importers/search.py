@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tensorvitals.analysis.importers import mlflow_stores, wandb_runs
 from tensorvitals.analysis.importers.formats import CONSOLE_SUFFIXES, is_event_file, looks_like_log
 from tensorvitals.analysis.importers.mindspore.layout import (
     STATISTICS,
     GraphIteration,
     find_iterations,
 )
+from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout
 
@@ -19,7 +22,11 @@ _DEPTH = 4
 _MAX_TABLES = 200  # in one folder; more are a data set
 _USUAL_NAMES = ("trainer_state.json", "stats.json", "metrics.csv", "results.csv")
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", *CONSOLE_SUFFIXES)
-_IGNORED = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
+_LISTED_SUFFIXES = (*_SUFFIXES, wandb_runs.SUFFIX, *mlflow_stores.DATABASE_SUFFIXES)
+# The last two are W&B's link to a run that is listed anyway, and its own diagnostics.
+_IGNORED = re.compile(
+    r"[.].*|__pycache__|node_modules|site-packages|venv|latest-run|debug-internal\.log"
+)
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _SPLIT = re.compile(
     r"train(ing)?|val(id(ation)?)?|eval(uation)?|test(ing)?|dev|rank\d+", re.IGNORECASE
@@ -37,6 +44,17 @@ class LogFiles:
     files: tuple[Path, ...]
     unread: tuple[Path, ...] = ()  # the same run in other formats
     dump: tuple[GraphIteration, ...] = ()  # set for a MindSpore dump
+    stored_run: mlflow_stores.StoredRun | None = None  # set for a run in MLflow's database
+
+    @property
+    def is_from_tracker(self) -> bool:
+        """Whether this is a run of W&B or MLflow."""
+        first = self.files[0]
+        return (
+            bool(self.stored_run)
+            or first.suffix == wandb_runs.SUFFIX
+            or first.name == mlflow_stores.META
+        )
 
     def changed(self) -> float:
         """Return when a file was last written, in seconds since 1970."""
@@ -52,6 +70,10 @@ def log_at(path: Path) -> LogFiles | None:
     """Return the log that is exactly this file or folder, without searching below it."""
     if _is_native_run(path):
         return None
+    if mlflow_stores.is_database(path.parent):
+        return _stored_run(path)
+    if mlflow_stores.is_database(path):
+        return None
     return _file(path) if path.is_file() else _folder_log(path)
 
 
@@ -59,8 +81,33 @@ def logs_in(path: Path) -> list[LogFiles]:
     """Return the logs at and under a path, the one written last at the end."""
     if _is_native_run(path):
         return []
+    if mlflow_stores.is_database(path):
+        return _stored_runs(path)
+    if mlflow_stores.is_database(path.parent):
+        return [_stored_run(path)]
     logs = [_file(path)] if path.is_file() else _search(path, _DEPTH, set())
-    return sorted(logs, key=lambda log: (log.changed(), log.path))
+    # The runs of one database keep their order.
+    return sorted(
+        logs, key=lambda log: (log.changed(), log.files[0] if log.stored_run else log.path)
+    )
+
+
+def _stored_runs(database: Path) -> list[LogFiles]:
+    files = (database, mlflow_stores.journal_of(database))
+    runs = mlflow_stores.runs_in(database)
+    return [LogFiles(database / run.label, files, stored_run=run) for run in runs]
+
+
+def _stored_run(path: Path) -> LogFiles:
+    """Return the run that `DATABASE/RUN` means, where RUN is its label, id or name."""
+    logs = _stored_runs(path.parent)
+    found = [log for log in logs if log.path == path or path.name in (log.stored_run or ())]
+    if len(found) != 1:
+        raise ReadError(
+            f"{path.parent} has {len(found) or 'no'} runs called {path.name} with metrics. "
+            f"`tensorvitals ls {path.parent}` lists the names to give."
+        )
+    return replace(found[0], path=path)
 
 
 def _file(path: Path) -> LogFiles:
@@ -89,12 +136,21 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
     files, folders = _listing(folder)
     if (own := _folder_log(folder)) and taken.isdisjoint(own.files):
         taken.update(own.files, own.unread)
-        yield own
+        if own.files[0].name != mlflow_stores.META or mlflow_stores.is_listed(folder):
+            yield own
+    if own and own.is_from_tracker:  # the rest of its folder is artifacts and diagnostics
+        return
+    for database in filter(
+        mlflow_stores.is_database, (f for f in files if f.suffix in mlflow_stores.DATABASE_SUFFIXES)
+    ):
+        with suppress(ReadError):  # another program's
+            yield from _stored_runs(database)
     if own and own.dump:
         taken.update(part.rank_folder for part in own.dump if part.rank_folder)
         files = [] if folder in taken else files
         folders = [] if folder in taken else [inner for inner in folders if inner not in taken]
     tables = [file for file in files if file.suffix.lower() in _SUFFIXES and file not in taken]
+    tables.sort(key=lambda file: file.suffix == ".txt")  # often labels, by the thousand
     logs = list(filter(looks_like_log, tables[:_MAX_TABLES]))
     yield from (LogFiles(file, (file,)) for file in logs)
     # A Trainer's checkpoints, and its runs/, repeat its state.
@@ -106,7 +162,11 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
 
 def _folder_log(folder: Path) -> LogFiles | None:
     """Return the log that a folder as a whole represents, if there is one."""
+    if mlflow_stores.is_run_folder(folder):
+        return LogFiles(folder, mlflow_stores.files_of(folder))
     files, folders = _listing(folder)
+    if len(records := [file for file in files if file.suffix == wandb_runs.SUFFIX]) == 1:
+        return LogFiles(folder, (records[0],))
     usual = [
         file
         for name in _USUAL_NAMES
@@ -157,7 +217,9 @@ def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
             entries = [entry for entry in scan if not _IGNORED.fullmatch(entry.name)]
         # `is_dir` raises at a link that leads to itself, or to a place that may not be read.
         entries = [entry for entry in entries if not entry.is_symlink() or _stat(Path(entry))]
-        named = (e for e in entries if "tfevents" in e.name or e.name.lower().endswith(_SUFFIXES))
+        named = (
+            e for e in entries if "tfevents" in e.name or e.name.lower().endswith(_LISTED_SUFFIXES)
+        )
         files = [entry.name for entry in named if entry.is_file()]
         folders = sorted(folder / entry.name for entry in entries if entry.is_dir())
     except OSError:
