@@ -83,7 +83,7 @@ def test_a_loss_that_levels_off_is_a_note(judge):
 def test_the_level_losses_of_a_gan_are_no_alarm(judge):
     flat = np.full(400, 0.7)
     findings = judge({"d_loss": noisy(flat, 0.02), "g_loss": noisy(flat, 0.02, seed=1)})
-    assert summary(findings) == [("plateau", "note", 0)]
+    assert findings == []
 
 
 def test_overfitting_names_the_step_of_the_best_checkpoint(judge):

@@ -8,8 +8,10 @@ import numpy as np
 
 from tensorvitals.analysis.findings import compare_ranks, rules_of, run_rules_on_rank
 from tensorvitals.analysis.open_path import open_reader
+from tensorvitals.analysis.progress import request_of
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding, finding_key, ranked
+from tensorvitals.core.progress import Request
 from tensorvitals.core.utils.console import warn
 from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule
@@ -26,7 +28,9 @@ _FROM_REPLAY = ("op", "source", "samples", "incident")
 
 
 def check(
-    path: str | os.PathLike[str] | None = None, rules: Iterable[Rule] | None = None
+    path: str | os.PathLike[str] | None = None,
+    rules: Iterable[Rule] | None = None,
+    progress: str | None = None,
 ) -> list[Finding]:
     """Run the rules again over a recorded run. Nothing is written.
 
@@ -38,13 +42,14 @@ def check(
             `./vitals`.
         rules: The rules to run, which may include your own. Defaults to the built-in rules with the
             run's settings, plus the run's watchpoints.
+        progress: What measures the run's progress, as in `start`. Defaults to the run's own.
 
     Returns:
         The findings, the likeliest root cause first.
 
     Raises:
         ReadError: There is no run or log at `path`.
-        UsageError: `path` or `rules` is invalid.
+        UsageError: `path`, `rules` or `progress` is invalid.
 
     Example:
         ```python
@@ -52,15 +57,18 @@ def check(
         assert not any(finding.is_alarm for finding in findings)
         ```
     """
-    return check_reader(open_reader(path), rules)
+    return check_reader(open_reader(path), rules, progress)
 
 
-def check_reader(reader: RunSource, rules: Iterable[Rule] | None) -> list[Finding]:
+def check_reader(
+    reader: RunSource, rules: Iterable[Rule] | None, progress: str | None = None
+) -> list[Finding]:
+    request = request_of(reader, progress)
     chosen = check_rules([*rules_of(reader), *watchpoints_of(reader)] if rules is None else rules)
     if rules is not None:
         check_watchpoint_signals(chosen, reader.signals())
     stored = {finding_key(finding): finding for finding in reader.findings()}
-    found = [f for rank in reader.ranks() for f in _check_rank(reader, rank, chosen)]
+    found = [f for rank in reader.ranks() for f in _check_rank(reader, rank, chosen, request)]
     found = [_with_replay(finding, stored.get(finding_key(finding))) for finding in found]
     if len(reader.ranks()) > 1:
         found = demote_straggler_effects(
@@ -80,12 +88,15 @@ def watchpoints_of(reader: RunSource) -> list[Rule]:
     return rules
 
 
-def _check_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[Finding]:
+def _check_rank(reader: RunSource, rank: int, rules: list[Rule], request: Request) -> list[Finding]:
     watchpoints = [rule for rule in rules if isinstance(rule, Watchpoint)]
     source = source_of(lambda: reader.tensors(ranks=[rank]))
     for rule in watchpoints:
         rule.read_from(source)
-    return [*run_rules_on_rank(reader, rank, rules), *_merged_step_notes(reader, rank, watchpoints)]
+    return [
+        *run_rules_on_rank(reader, rank, rules, request),
+        *_merged_step_notes(reader, rank, watchpoints),
+    ]
 
 
 def _merged_step_notes(reader: RunSource, rank: int, rules: list[Watchpoint]) -> Iterator[Finding]:

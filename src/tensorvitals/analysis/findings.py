@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorvitals.core.findings import KINDS, Finding, finding_key, of_rank, ranked
+from tensorvitals.core.findings import KINDS, Finding, Withdrawn, finding_key, of_rank, ranked
+from tensorvitals.core.progress import Request
 from tensorvitals.core.records import Fact, MetricsRecord
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.utils.weak import WeakKeyDict
@@ -22,7 +23,17 @@ RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
 _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
 _IMPORTED_FINDINGS = WeakKeyDict[RunSource, list[Finding]]()
-_METRIC_RULES = ("nonfinite", "loss_spike", "divergence", "plateau", "overfitting")
+_METRIC_RULES = (
+    "nonfinite",
+    "loss_spike",
+    "divergence",
+    "plateau",
+    "overfitting",
+    "reward_collapse",
+    "entropy_collapse",
+    "kl_runaway",
+    "zero_advantage",
+)
 
 
 def findings_of(reader: RunSource) -> list[Finding]:
@@ -48,7 +59,7 @@ def _imported_findings(reader: RunSource) -> list[Finding]:
     if reader not in _IMPORTED_FINDINGS:
         rules = defaults()
         _IMPORTED_FINDINGS[reader] = [
-            f for rank in reader.ranks() for f in run_rules_on_rank(reader, rank, rules)
+            f for rank in reader.ranks() for f in run_rules_on_rank(reader, rank, rules, Request())
         ]
     return _IMPORTED_FINDINGS[reader]
 
@@ -86,7 +97,9 @@ def rules_of(
     return defaults(**settings)
 
 
-def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[Finding]:
+def run_rules_on_rank(
+    reader: RunSource, rank: int, rules: list[Rule], request: Request
+) -> list[Finding]:
     """Feed one rank's records to the rules in step order, and return their findings."""
     if reader.imported_from:
         # The other built-in rules need layers, and would take most of the time to find none.
@@ -96,7 +109,10 @@ def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[F
 
     def report(finding: Finding) -> None:
         finding = of_rank(finding, rank, is_distributed)
-        found[finding_key(finding)] = finding
+        if isinstance(finding, Withdrawn):
+            found.pop(finding_key(finding), None)
+        else:
+            found[finding_key(finding)] = finding
 
     by_step = defaultdict(list)
     for event in reader.events("fact", [rank]):
@@ -120,7 +136,7 @@ def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[F
         if runner is not None:
             runner.step_ends(open_step, is_last=is_restart)
         if runner is None or is_restart:
-            runner = RuleRunner(check_rules(rules), history.series, report)
+            runner = RuleRunner(check_rules(rules), history.series, report, request)
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
@@ -133,7 +149,7 @@ def run_rules_on_rank(reader: RunSource, rank: int, rules: list[Rule]) -> list[F
         runner.add_timing(recorded.timing)
         runner.add_rows(recorded.rows.tobytes())
     if runner is None and fact_steps:  # the process hung before its first record
-        runner = RuleRunner(check_rules(rules), history.series, report)
+        runner = RuleRunner(check_rules(rules), history.series, report, request)
         open_step = fact_steps[0]
     if runner is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tensorvitals.analysis.check import check_reader
 from tensorvitals.analysis.checklist import Check, checklist
 from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.losses import Loss, summarize_losses
@@ -12,7 +13,9 @@ from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
+from tensorvitals.analysis.progress import measure_of
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.progress import Measure
 from tensorvitals.core.records import SAMPLED_LAYERS
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
@@ -80,14 +83,15 @@ class Report:
     read_as: str | None = None  # for console output, which names and which step were taken
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
     checks: list[Check] = field(default_factory=list)
+    progress: Measure | None = None
 
 
-def build_report(path: Path | RunSource) -> Report:
-    """Summarize a run, or the latest in a folder of runs."""
+def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
+    """Summarize a run, or the latest in a folder of runs. With `progress`, it is checked again."""
     # The report lists damaged files, so do not warn about them too.
     reader = open_reader(path, warn=False)
     status = reader.run_status()
-    findings = findings_of(reader)
+    findings = findings_of(reader) if progress is None else check_reader(reader, None, progress)
     ranks = reader.ranks()
     rank = next((f.rank for f in findings if f.is_alarm and f.rank in ranks), min(ranks, default=0))
     # The stages of a pipeline may use the same names for different layers.
@@ -107,6 +111,7 @@ def build_report(path: Path | RunSource) -> Report:
         unrecorded_ranks=sorted(set(range(expected)) - {attempt.rank for attempt in latest}),
         casualties=_failed_ranks(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
+        progress=measure_of(reader, progress),
         findings=findings,
         checks=checklist(reader, findings),
         layers=notable_layers(reader, [rank] if is_single_rank else ranks, findings),

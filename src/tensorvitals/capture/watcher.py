@@ -26,6 +26,7 @@ from tensorvitals.capture.hooks.model_tracker import ModelTracker
 from tensorvitals.capture.hooks.timing import TimingHooks
 from tensorvitals.capture.hooks.unread_calls import UnreadCalls
 from tensorvitals.capture.listener import Listeners, StepListener
+from tensorvitals.capture.loop_signs import LoopSigns
 from tensorvitals.capture.loss_scale import LossTracker
 from tensorvitals.capture.memory.tracker import MemoryTracker
 from tensorvitals.capture.model_facts import ModelFactCollector
@@ -89,6 +90,9 @@ class Watcher:
         )
         self._supervision = SupervisionListener(config.model_index, recorder, self.calls)
         self.loads = LoadTracker(config.model_index, sink, self.listeners)
+        self.loop_signs = LoopSigns(
+            config.model_index.parameters, optimizers, recorder, config.settings.batch_dim
+        )
         self.passes = LoaderPasses()
         self.resumes = ResumeTracker(
             config.model_index, optimizers, self.loads, self.passes, recorder
@@ -122,6 +126,7 @@ class Watcher:
                 self.detector,  # after the listeners that report NaN to it
                 self.facts,
                 LossInspector(parameters, self.recorder),
+                self.loop_signs,
                 GradientReach(parameters, self.recorder, self.gradients.latest),
                 GradientScaleListener(
                     config.model_index, self.steps.optimizers, self.recorder, self.gradients.latest

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorvitals.cli import output, run
-from tensorvitals.cli.options import Off, RunsDir, Settings, rule_changes
+from tensorvitals.cli.options import Off, Progress, RunsDir, Settings, rule_changes
 
 if TYPE_CHECKING:
     from tensorvitals.integrations.audited_script import AuditResult
@@ -27,6 +27,7 @@ def audit(
     exclude: run.Exclude = None,
     off: Off = None,
     set: Settings = None,
+    progress: Progress = None,
 ) -> None:
     """Check an unmodified training script for silent faults, before a long job.
 
@@ -45,7 +46,7 @@ def audit(
 
     run.check_script(script, is_module)
     options = run.watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
-    options |= run.rule_options(rule_changes(off, set))
+    options |= run.rule_options(rule_changes(off, set), progress)
     audited = AuditedScript(script, arguments or [], is_module, options, steps, _show)
     raise run.StartScript(audited.run)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tensorvitals.cli import output
-from tensorvitals.cli.options import AsJson, Off, RunPath, Settings, rule_changes
+from tensorvitals.cli.options import AsJson, Off, Progress, RunPath, Settings, rule_changes
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.utils.formatting import counted
 
@@ -25,6 +25,7 @@ def check(
     off: Off = None,
     set: Settings = None,
     watchpoints: Watchpoints = None,
+    progress: Progress = None,
     as_json: AsJson = False,
 ) -> None:
     """Run the rules again on a run. Exits with 1 on an alarm.
@@ -54,7 +55,7 @@ def check(
             raise UsageError(f"--set cannot change the watchpoint {rule.kind}. Use --watchpoints.")
         if changes.pop(rule.kind, True):
             watched.append(rule)
-    findings = check_reader(reader, [*rules_of(reader, changes), *watched])
+    findings = check_reader(reader, [*rules_of(reader, changes), *watched], progress)
     is_named = any("loss" in change for change in changes.values() if isinstance(change, dict))
     is_log = reader.imported_from and not any(map(reader.step_chunks, reader.ranks()))
     if is_log and not is_named and not summarize_losses(reader):

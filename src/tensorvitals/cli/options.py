@@ -15,6 +15,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the full result as J
 RunsDir = Annotated[
     Path, typer.Option("--dir", metavar="DIR", help="The folder in which to create the run.")
 ]
+Progress = Annotated[
+    str | None,
+    typer.Option(
+        metavar="METRIC",
+        help="What measures progress: a metric's name, with :max or :min if that is not plain from "
+        "it, or the kind of training (supervised, rl or adversarial), or both, as in rl:score:max.",
+    ),
+]
 Off = Annotated[
     list[str] | None,
     typer.Option("--off", metavar="KIND", help="Turn off a rule or watchpoint. Repeatable."),

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tensorvitals.cli import output
-from tensorvitals.cli.options import AsJson, RunPath
+from tensorvitals.cli.options import AsJson, Progress, RunPath
 from tensorvitals.core.errors import UsageError
 
 
@@ -18,6 +18,7 @@ def report(
             help="Write the report and its charts as one HTML file that needs no server.",
         ),
     ] = None,
+    progress: Progress = None,
 ) -> None:
     """Summarize a run: loss, findings, layers worth a look, cost.
 
@@ -33,16 +34,18 @@ def report(
     from tensorvitals.analysis.report import build_report
     from tensorvitals.cli.render.report import render
 
+    if html is not None and progress is not None:
+        raise UsageError("--html shows the run as it was recorded. Leave out --progress.")
     is_private = html is not None and _write_html(path, html)
     if as_json:
-        output.print_json(build_report(path))
+        output.print_json(build_report(path, progress))
     elif html is not None:
         lines = [f"Wrote {html}, which opens with no server or network."]
         if is_private:
             lines.append("It shows logged images, text or tensors, so only you can read it.")
         output.print_lines(map(output.plain, lines))
     else:
-        output.print_lines(render(build_report(path), output.new_console()))
+        output.print_lines(render(build_report(path, progress), output.new_console()))
 
 
 def _write_html(path: Path, file: Path) -> bool:

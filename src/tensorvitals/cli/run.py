@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorvitals.cli.options import Off, RunsDir, Settings, rule_changes
+from tensorvitals.cli.options import Off, Progress, RunsDir, Settings, rule_changes
 from tensorvitals.core.errors import UsageError
 
 # Everything after the script's name is the script's.
@@ -16,8 +16,11 @@ SETTINGS = {"allow_interspersed_args": False}
 _CHECK_RULES = """
 import json, sys
 from tensorvitals import Error, rules
+from tensorvitals.core.progress import parse_request
+options = json.load(sys.stdin)
 try:
-    rules.defaults(**json.load(sys.stdin))
+    rules.defaults(**options.get("rules", {}))
+    parse_request(options.get("progress"))
 except Error as error:
     json.dump(str(error), sys.stdout)
 """
@@ -99,6 +102,7 @@ def run(
     exclude: Exclude = None,
     off: Off = None,
     set: Settings = None,
+    progress: Progress = None,
 ) -> None:
     """Run an unmodified training script, and watch its model.
 
@@ -119,7 +123,7 @@ def run(
 
     check_script(script, is_module)
     options = watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
-    options |= rule_options(rule_changes(off, set))
+    options |= rule_options(rule_changes(off, set), progress)
     raise StartScript(Script(script, arguments or [], is_module, options).run)
 
 
@@ -128,24 +132,27 @@ def check_script(script: str, is_module: bool) -> None:
         raise UsageError(f"{script} is not a file. Name a Python script, or a module after -m.")
 
 
-def rule_options(changes: dict[str, Any]) -> dict[str, Any]:
-    """Check arguments of `rules.defaults`, and return them as an option of the script's run.
+def rule_options(changes: dict[str, Any], progress: str | None) -> dict[str, Any]:
+    """Check arguments of `rules.defaults` and `progress`, and return them as options of the run.
 
     Another process checks them, since the rules import NumPy, which reads variables that the script
     may be about to set.
     """
-    if not changes:
+    options: dict[str, Any] = {"rules": changes} if changes else {}
+    if progress is not None:
+        options["progress"] = progress
+    if not options:
         return {}
     checked = subprocess.run(
         [sys.executable, "-c", _CHECK_RULES],
-        input=json.dumps(changes),
+        input=json.dumps(options),
         capture_output=True,
         text=True,
         cwd=Path(__file__).parents[2],  # so that it imports this same package
     )
     if checked.stdout.endswith('"'):
         raise UsageError(json.loads(checked.stdout.splitlines()[-1]))
-    return {"rules": changes}
+    return options
 
 
 def watch_options(

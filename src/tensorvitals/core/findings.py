@@ -43,6 +43,10 @@ KINDS = (
     "activation_growth",
     "vanishing_gradient",
     "underflow",
+    "kl_runaway",
+    "entropy_collapse",
+    "reward_collapse",
+    "zero_advantage",
     "no_gradient",
     "not_updating",
     "loss_spike",
@@ -123,6 +127,10 @@ class Finding:
         if self.advice:
             details.append(f"Try: {self.advice}")
         return "\n  ".join([headline, *details])
+
+
+class Withdrawn(Finding):
+    """Takes back the finding with the same key, which has proved wrong."""
 
 
 def finding_key(finding: Finding) -> tuple[str, int, int, str]:

@@ -57,7 +57,7 @@ _ALWAYS_VALIDATION = re.compile(
 
 # Each role's spellings, best first, without the filler words.
 _REWARDS = _sets(
-    "reward, ep rew, episodic return, critic rewards, critic score, rlhf reward, scores, "
+    "reward, ep rew, episodic return, critic rewards, critic score, rlhf reward, "
     "episode reward, episode return, episodic reward, ep reward, ep return, ep ret, "
     "episode rewards, episode returns, env runners episode return, total reward, reward total, "
     "rewards, return"
@@ -69,6 +69,8 @@ _CLIP_FRACTIONS = _sets("clip fraction, clipfrac, pg clipfrac, clip frac, clip r
 _ZERO_ADVANTAGES = _sets(
     "frac reward zero std, zero advantage fraction, frac zero advantage, zero advantage frac"
 )
+_OFF_POLICY = _sets("td loss, q values, qf loss, qf 1 loss, exploration rate, ent coef loss")
+_POLICY_LOSSES = _sets("pg loss")
 _GRADIENT_NORMS = _sets(
     "grad norm, gradient norm, gnorm, gradnorm, total grad norm, global grad norm, total norm, "
     "grad l norm 2"
@@ -178,8 +180,8 @@ def validation_metric(names: tuple[str, ...]) -> Signed | None:
 @_cached
 def reward(names: tuple[str, ...]) -> str | None:
     """Return the reward of the training's rollouts, or else that of the evaluations."""
-    if "margin" in {name.rpartition("/")[2] for name in names}:
-        return None  # a reward model is being trained, and "mean_reward" is its output
+    if any("chosen" in name or name.rpartition("/")[2] == "margin" for name in names):
+        return None  # the data is pairs of answers, and the reward is the model's own output
     evaluated = sorted(name for name in names if is_validation(name) and is_reward(name))
     return _pick(names, _REWARDS) or next(iter(evaluated), None)
 
@@ -231,6 +233,24 @@ def learning_rate(names: tuple[str, ...]) -> str | None:
         key=lambda name: (not name.startswith(LEARNING_RATE), len(name), name),
         default=None,
     )
+
+
+@_cached
+def rl_metric(names: tuple[str, ...]) -> str | None:
+    """Return a metric that only reinforcement learning logs."""
+    roles = _UPDATE_KLS + _CLIP_FRACTIONS + _ZERO_ADVANTAGES + _OFF_POLICY + _POLICY_LOSSES
+    losses = [name for name in names if is_loss(name)]
+    of_policy = [name for name in losses if words_of(name) & {"actor", "policy"}]
+    has_critic = any(words_of(name) & {"critic", "value"} for name in losses)
+    return (
+        reward(names) or _pick(names, roles) or (of_policy[0] if of_policy and has_critic else None)
+    )
+
+
+@_cached
+def is_off_policy(names: tuple[str, ...]) -> bool:
+    """Return whether the metrics are those of Q-learning or SAC, whose reward is less steady."""
+    return _pick(names, _OFF_POLICY) is not None
 
 
 @_cached

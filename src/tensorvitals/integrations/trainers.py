@@ -12,6 +12,7 @@ from torch import nn
 from tensorvitals.capture.probes.listener import check_probes, signals_of
 from tensorvitals.capture.settings import check_settings
 from tensorvitals.core.errors import Error, UsageError
+from tensorvitals.core.progress import parse_request
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.core.utils.console import warn
 from tensorvitals.debugging.dumps.options import check_dump
@@ -26,7 +27,7 @@ from tensorvitals.session.run import Run
 from tensorvitals.store.write import open_run
 from tensorvitals.writers.base import check_writers
 
-_KEPT_OPTIONS = ("rules", "disk_budget", "writers")  # for an evaluation after training
+_KEPT_OPTIONS = ("rules", "progress", "disk_budget", "writers")  # for an evaluation after training
 
 
 class TrainerRun:
@@ -168,6 +169,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     open_run.check_name(given["name"])
     as_config(given["config"])
     check_system(given["system"])
+    parse_request(given["progress"])
     options = options | {"dump": check_dump(given["dump"]), "probes": probes}
     options = options | {"writers": check_writers(given["writers"])}
     return options | ({} if given["rules"] is None else {"rules": rules})

@@ -23,7 +23,7 @@ from tensorvitals.rules import defaults
 from tensorvitals.session import lifecycle
 from tensorvitals.session.run import Run
 
-_START_OPTIONS = ("dir", "name", "resume", "step", "rules")
+_START_OPTIONS = ("dir", "name", "resume", "step", "rules", "progress")
 
 
 class WatchedModel:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.capture.guard import reraise_if_users
-from tensorvitals.core.findings import Finding, of_rank
+from tensorvitals.core.findings import Finding, Withdrawn, of_rank
+from tensorvitals.core.progress import parse_request
 from tensorvitals.core.records import (
     GRAD_NORM,
     ROW,
@@ -51,14 +52,19 @@ class RecordDispatcher:
     """
 
     def __init__(
-        self, writer: RunWriter, rules: list[Rule], rank: int, writers: Sequence[Writer] = ()
+        self,
+        writer: RunWriter,
+        rules: list[Rule],
+        rank: int,
+        writers: Sequence[Writer] = (),
+        progress: str | None = None,
     ) -> None:
         self.step = writer.first_step
         self.series = writer.series
         self.findings: dict[tuple[str, int, str], Finding] = {}
         self.alarms = 0
         self.writer = writer
-        self._rule_runner = RuleRunner(rules, self.series, self.announce)
+        self._rule_runner = RuleRunner(rules, self.series, self.announce, parse_request(progress))
         self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
@@ -71,7 +77,9 @@ class RecordDispatcher:
         self.is_sharded = False
         self._cross_rank_monitor: CrossRankMonitor | None = None
         self.running_module: Callable[[], str | None] = lambda: None
-        writer.update_manifest(rules=describe_rules(rules), watchpoints=to_entries(rules))
+        writer.update_manifest(
+            rules=describe_rules(rules), watchpoints=to_entries(rules), progress=progress
+        )
         self._is_empty = True
         self._coverage: list[dict[str, Any]] | None = None
         self._cost_of_start: dict[str, float] | None = None
@@ -263,7 +271,11 @@ class RecordDispatcher:
 
     def announce(self, finding: Finding) -> None:
         """Store a finding of this rank, and print it if it is a new alarm."""
-        stored = self._emit_finding(of_rank(finding, self.rank, self.is_distributed))
+        finding = of_rank(finding, self.rank, self.is_distributed)
+        if isinstance(finding, Withdrawn):
+            self._withdraw(finding)
+            return
+        stored = self._emit_finding(finding)
         if self._findings_of_fact is not None:
             self._findings_of_fact.append(stored)
 
@@ -305,6 +317,14 @@ class RecordDispatcher:
             and finding.step >= self.writer.first_step
             and dedupe_key(finding) not in known
         ]
+
+    def _withdraw(self, finding: Withdrawn) -> None:
+        earlier = self.findings.pop((finding.kind, finding.step, finding.where), None)
+        self.writer.withdraw_finding(finding)
+        if earlier is not None and earlier.is_alarm:  # it was printed
+            key = f"withdrawn {dedupe_key(earlier)}"
+            if not self.is_distributed or self.writer.is_first_to_announce(key):
+                info(f"withdrawn at step {self.step}: {earlier.message.splitlines()[0]}")
 
     def _emit_finding(self, finding: Finding) -> Finding:
         earlier = self.findings.get((finding.kind, finding.step, finding.where))

@@ -34,6 +34,12 @@ from tensorvitals.rules.not_updating import NotUpdating
 from tensorvitals.rules.out_of_memory import OutOfMemory
 from tensorvitals.rules.overfitting import Overfitting
 from tensorvitals.rules.plateau import Plateau
+from tensorvitals.rules.reinforcement import (
+    EntropyCollapse,
+    KlRunaway,
+    RewardCollapse,
+    ZeroAdvantage,
+)
 from tensorvitals.rules.repeated_samples import RepeatedSamples
 from tensorvitals.rules.replica_drift import ReplicaDrift
 from tensorvitals.rules.saturated import Saturated
@@ -82,6 +88,10 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     InputScale,
     Plateau,
     Overfitting,
+    RewardCollapse,
+    EntropyCollapse,
+    KlRunaway,
+    ZeroAdvantage,
     Underflow,
     UpdateSize,
     Stall,
@@ -108,11 +118,13 @@ __all__ = [
     "DeadUnits",
     "Divergence",
     "DuplicateData",
+    "EntropyCollapse",
     "EvalMismatch",
     "ExplodingGradient",
     "FutureLeak",
     "GradientMisscaled",
     "InputScale",
+    "KlRunaway",
     "LabelShift",
     "LossMisuse",
     "LossSpike",
@@ -129,6 +141,7 @@ __all__ = [
     "RepeatedBatch",
     "RepeatedSamples",
     "ReplicaDrift",
+    "RewardCollapse",
     "Rule",
     "SampleLeak",
     "Saturated",
@@ -151,6 +164,7 @@ __all__ = [
     "UpdateSize",
     "VanishingGradient",
     "WrongMode",
+    "ZeroAdvantage",
     "defaults",
     "from_toml",
 ]

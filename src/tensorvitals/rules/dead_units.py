@@ -11,6 +11,7 @@ from tensorvitals.rules.engine.block import Block, Floats, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     IF_STALLED,
     UNLESS_CONVERGED,
+    UNLESS_IMPROVING,
     Candidate,
     LayerRule,
     StreakCounter,
@@ -78,14 +79,16 @@ class DeadUnits(LayerRule):
         if hits := self._mostly.update(block.steps, np.fmin(zeros, dead) >= self.share, seen):
             first = hits.columns[0]
             evidence = f"{dead[first]:.0%} of its units fired for no sample"
-            yield self._describe(output, hits, 0, is_relu[first], "is mostly dead", evidence)
+            found = self._describe(output, hits, 0, is_relu[first], "is mostly dead", evidence)
+            yield _unless_rl_improves(block, found)
 
         seen = block.trait(output, _may_feed_relu) & covered & output.present
         if hits := self._hidden.update(block.steps, self._is_cut_off(block, output, seen), seen):
             # Backward stops at the last of these layers, so the earlier ones get no gradient.
             evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
             evidence += "gradient came back through the function that follows"
-            yield self._describe(output, hits, -1, True, "feeds dead units", evidence)
+            found = self._describe(output, hits, -1, True, "feeds dead units", evidence)
+            yield _unless_rl_improves(block, found)
 
     def _dead_fractions(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
         self._dead_fraction = pad_columns(self._dead_fraction, len(output.series))
@@ -136,6 +139,12 @@ class DeadUnits(LayerRule):
             f"{also_affected(names, where)}",
             _ADVICE,
         )
+
+
+def _unless_rl_improves(block: Block, candidate: Candidate) -> Candidate:
+    """Many units go dormant in RL, where the few that are left may well be enough."""
+    when = candidate.alarm_when & UNLESS_IMPROVING if block.progress.is_rl else candidate.alarm_when
+    return candidate._replace(alarm_when=when)
 
 
 def _is_relu(model: ModelInfo, series: SeriesKey) -> bool:

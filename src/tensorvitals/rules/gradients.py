@@ -12,6 +12,7 @@ from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Block, Floats, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
+    IF_STALLED,
     NEVER,
     UNLESS_CONVERGED,
     Candidate,
@@ -25,6 +26,7 @@ _WINDOW = 20  # steps
 _EARLY_STEPS = 10
 _HISTORY = 1000  # steps
 _STRIDE = 10
+_RL_LEEWAY = 100
 
 
 class ExplodingGradient(LayerRule):
@@ -61,11 +63,15 @@ class ExplodingGradient(LayerRule):
         is_finite = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
         usual = self._usual(total[is_finite])
         loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
-        if np.isfinite(block.progress.first):  # when gradients explode, the loss does too
-            loss = np.fmin(loss, max(abs(block.progress.first), 1))
+        if np.isfinite(block.progress.loss.first):  # when gradients explode, the loss does too
+            loss = np.fmin(loss, max(abs(block.progress.loss.first), 1))
         # Gradients also grow a hundredfold when a network leaves a small initialisation.
         has_grown = (total > self.factor * usual) & (total > self.factor / 10)
         is_high = is_finite & (has_grown | (total > self.limit * loss))
+        if block.progress.is_rl:  # they grow with the returns, and with the length of an episode
+            is_high &= total > _RL_LEEWAY * np.fmin(
+                self.factor * max(usual, 0.1), self.limit * loss
+            )
         for row in np.flatnonzero(is_high).tolist():
             self._high_steps.append(int(block.steps[row]))
             self._high_counts.append(self._count + row)
@@ -136,7 +142,15 @@ class VanishingGradient(LayerRule):
         if hits := self._streaks.update(block.steps, ratios < self.ratio, checked):
             order = layer_predicates.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
-            yield self._describe(gradient, hits, hits.at(ratios), order, bool(is_first))
+            # A side branch may be scaled down on purpose, as LayerScale does.
+            alarm_when = UNLESS_CONVERGED if is_first else NEVER
+            # An actor and its critic, or a GAN's networks, have losses of unrelated scales.
+            is_structural = block.progress.is_at_start(hits.since.min()) and (
+                hits.at(ratios).min() < self.ratio / _RL_LEEWAY
+            )
+            if not (block.progress.is_supervised or is_structural):
+                alarm_when &= IF_STALLED
+            yield self._describe(gradient, hits, hits.at(ratios), order, alarm_when)
 
     def _describe(
         self,
@@ -144,15 +158,14 @@ class VanishingGradient(LayerRule):
         hits: StreakHits,
         ratios: Floats,
         order: np.ndarray,
-        is_first: bool,
+        alarm_when: frozenset[str],
     ) -> Candidate:
         layers = [owner(name) or name for name in hits.names(gradient)]
         first = int(order[hits.columns].argmin())
         where = layers[first]
         since = hits.since.min()
         return self.candidate(
-            # A side branch may be scaled down on purpose, as LayerScale does.
-            UNLESS_CONVERGED if is_first else NEVER,
+            alarm_when,
             since,
             where,
             f"Gradients vanish before they reach {where}, from step {since}",

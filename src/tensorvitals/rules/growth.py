@@ -13,6 +13,7 @@ from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     IF_STALLED,
     UNLESS_CONVERGED,
+    UNLESS_IMPROVING,
     Candidate,
     LayerRule,
     RecentMinimum,
@@ -57,6 +58,7 @@ class ActivationGrowth(LayerRule):
             # The model's own output grows as it becomes confident, or to reach large targets.
             last = layer_predicates.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
+            is_hidden &= not block.progress.is_rl  # a critic need not be the last to run
             alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
             if is_attention[hits.columns].any():
                 alarm_when = ALWAYS
@@ -129,8 +131,9 @@ class UpdateSize(LayerRule):
             names = hits.names(update)
             worst = int(hits.at(ratios).argmax())
             where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
+            if_huge = UNLESS_IMPROVING if block.progress.is_rl else IF_SLOW
             yield self.candidate(
-                IF_SLOW if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
+                if_huge if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
                 hits.since.min(),
                 where,
                 f"Updates are too large for {module_label(where)}, from step {hits.since.min()}",

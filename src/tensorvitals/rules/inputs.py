@@ -12,6 +12,7 @@ from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
+    IF_STALLED,
     NEVER,
     Candidate,
     LayerRule,
@@ -24,6 +25,7 @@ from tensorvitals.rules.engine.model_info import ModelInfo
 _FRESH_STEPS = 5  # consecutive new batches that show that the loader works
 _FIRST_LAYERS = 3
 _MIN_VALUES = 16
+_RAW_OBSERVATIONS = 10  # times `large`
 _ADVICE = "normalise the data to a mean near 0 and a standard deviation near 1."
 
 
@@ -62,8 +64,10 @@ class RepeatedBatch(LayerRule):
         if hits := self._streaks.update_one(steps, self._is_stuck(steps, is_same), seen[seen]):
             since = hits.since[0]
             got_stuck = self._fresh_from is not None and self._fresh_from < since
+            # PPO repeats a rollout for many epochs, and a policy may settle on one episode.
+            if_stuck = IF_STALLED if block.progress.is_rl else ALWAYS
             yield self.candidate(
-                ALWAYS if got_stuck else NEVER,
+                if_stuck if got_stuck else NEVER,
                 since,
                 "",
                 f"The model gets the same batch at every step, from step {since}",
@@ -123,6 +127,8 @@ class InputScale(LayerRule):
             is_first = inputs.series[hits.columns[0]].slot == 0
             advice = "look at a batch as the model gets it, and check the loader and transforms."
             when = ALWAYS if is_only or (is_first and not value) else NEVER
+            if block.progress.is_rl and value:  # a bandit has one state
+                when = NEVER
             yield self._describe(when, inputs, hits, "is blank", evidence, advice)
 
         is_large = seen & (inputs.rms > self.large)
@@ -137,7 +143,10 @@ class InputScale(LayerRule):
             evidence = f"it ran from about {low:.3g} to {high:.3g}, with an RMS of {rms:.3g} "
             evidence += f"(limit {self.large:g})"
             hint = " Pixels need dividing by 255." if low >= 0 and 200 < high <= 255 else ""
-            yield self._describe(ALWAYS, inputs, hits, "is not scaled", evidence, _ADVICE + hint)
+            # Many environments give positions or speeds in the tens, and agents learn from them.
+            is_raw = block.progress.is_rl and not hint and rms < _RAW_OBSERVATIONS * self.large
+            when = IF_STALLED if is_raw else ALWAYS
+            yield self._describe(when, inputs, hits, "is not scaled", evidence, _ADVICE + hint)
 
         peak = np.fmax(inputs.max, -inputs.min)
         is_small = is_main & (peak < self.small) & ~is_constant

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.metric_roles import has_gan_losses, training_loss, validation_losses
+from tensorvitals.core.metric_roles import training_loss, validation_losses
+from tensorvitals.core.progress import ADVERSARIAL
 from tensorvitals.core.records import OBJECTIVE, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances
 from tensorvitals.rules.engine.layer_rule import pad_columns
+from tensorvitals.rules.engine.progress import Progress
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _WARM_UP_VALUES = 12  # before the first value is checked
@@ -21,6 +23,7 @@ _LAG = 3  # the latest values stay out of the baseline, as they may be the start
 _EPISODE = 100  # steps within which another spike counts as the same one
 _EPISODE_VALUES = 10  # the same in values, for a loss that is logged rarely
 _ADVERSARIAL_FACTOR = 8  # the losses of a GAN swing widely as each side gains the upper hand
+_RL_FACTOR = 1e6  # a first reward, or a new target network, can multiply the loss by thousands
 _MAX_EQUAL_SPIKES = 3  # after these, only a spike twice as high is reported
 _MAX_LOSSES_A_STEP = 256
 _STEPS_BEFORE = 10  # that a layer is compared with
@@ -68,7 +71,8 @@ class LossSpike(Rule):
     The training loss is checked from its 16th value on. A rise must pass both thresholds below, and
     be twice any recent rise. A validation loss is checked from its 9th value on. It must also
     triple, and is reported only if the training loss had no spike. A GAN's losses must rise 8 times
-    as far relative to their level.
+    as far relative to their level, and a loss in RL a million times its level. A rise just after
+    the weights are copied to a target network is no spike.
 
     Args:
         sigmas: The minimum rise, in standard deviations of the loss's noise.
@@ -95,6 +99,7 @@ class LossSpike(Rule):
         self._index_in_step = 0
         self._has_several_optimizers = False
         self._is_gan = False
+        self._progress: Progress | None = None  # known from the first block on
         self._largest_rise = 0.0
         self._highest_spike = 0.0
         self._spikes = 0
@@ -138,7 +143,10 @@ class LossSpike(Rule):
         return found
 
     def check(self, block: Block) -> Iterator[Finding]:
-        for name in self.validation_loss or validation_losses(block.all_metric_names):
+        self._progress = block.progress
+        self._is_gan = block.progress.measure.kind == ADVERSARIAL
+        evaluated = self.validation_loss or validation_losses(block.all_metric_names)
+        for name in () if block.progress.is_rl else evaluated:
             before = self._evaluations.setdefault(name, deque(maxlen=_MAX_EVALUATIONS))
             for step, value in zip(*(part.tolist() for part in block.curve(name)), strict=True):
                 # Nearly every value fails to double.
@@ -190,6 +198,8 @@ class LossSpike(Rule):
     def _spike_threshold(self, baseline: _LossBaseline) -> float:
         if baseline.count < _WARM_UP_VALUES:
             return math.inf
+        if self._progress is not None and self._progress.is_rl:
+            return _RL_FACTOR * max(abs(baseline.level), baseline.first, 1)
         is_adversarial = self._is_gan or (self._has_several_optimizers and len(self._baselines) > 1)
         return max(
             # A small sample can underestimate the noise.
@@ -203,7 +213,6 @@ class LossSpike(Rule):
         """Return whether `name` is the one loss that is tracked, so that a spike is one finding."""
         if name not in self._loss_names:
             self._loss_names.append(name)
-            self._is_gan = has_gan_losses(self._loss_names)
             if (best := training_loss(self._loss_names, self.loss)) != self._name:
                 self._name = best
                 self._baselines = {}
@@ -218,7 +227,8 @@ class LossSpike(Rule):
         self._last_spike = step
         self._values_since_spike = 0
         is_repeat = self._spikes >= _MAX_EQUAL_SPIKES and value < 2 * self._highest_spike
-        if is_same_episode or is_repeat:
+        has_new_targets = self._progress is not None and self._progress.follows_copy(step)
+        if is_same_episode or is_repeat or has_new_targets:
             return []
         self._spikes += 1
         self._highest_spike = max(self._highest_spike, value)

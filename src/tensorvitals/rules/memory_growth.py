@@ -163,7 +163,8 @@ class MemoryGrowth(Rule):
         limit = tightest_limit(self._limits, column == "device_memory")
         is_near = limit is not None and limit.bytes - growth.now < _NEAR * grown
         if graphs or is_near or block.is_last or span >= _LONG * self.steps:
-            is_alarm = graphs or is_near or grown > growth.start
+            # A replay buffer takes its memory as it fills.
+            is_alarm = graphs or is_near or (grown > growth.start and not block.progress.is_rl)
             finding = self.finding(
                 severity="warning" if is_alarm else "note",
                 step=block.last,  # not its first step, or it would outrank all later findings

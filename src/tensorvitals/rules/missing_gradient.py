@@ -25,6 +25,7 @@ from tensorvitals.rules.engine.layer_rule import (
     pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.engine.progress import Progress
 from tensorvitals.rules.zero_gradients import ZeroGradients, ZeroPeriod
 
 _MIN_EMPTY_BATCHES = 8
@@ -88,7 +89,7 @@ class NoGradient(LayerRule):
             message = f"{finding.message}\nIts gradient came back later."
             yield dataclasses.replace(finding, severity="note", message=message)
         for period in self._zeros.update(block.with_unread_steps):
-            finding = self._all_zero(period)
+            finding = self._all_zero(period, block.progress)
             if period.since == self._zeros_since or self._is_new(finding):
                 self._zeros_since = period.since
                 yield finding
@@ -195,11 +196,14 @@ class NoGradient(LayerRule):
             advice,
         )
 
-    def _all_zero(self, period: ZeroPeriod) -> Finding:
+    def _all_zero(self, period: ZeroPeriod, progress: Progress) -> Finding:
+        is_solved = progress.is_rl and progress.score.is_at_best
         if period.has_ended:
             reading = "Then gradients came back, as they do under sparse rewards."
         elif self._has_hinge:
             reading = "The loss has a hinge, which every sample may already satisfy."
+        elif is_solved:
+            reading = f"{progress.measure.metric} is at its best, so the task may be solved."
         elif period.has_faded:
             reading = "They faded gradually, so the task may be solved."
         elif period.is_from_start:
@@ -207,7 +211,7 @@ class NoGradient(LayerRule):
         else:
             reading = "They stopped abruptly."
         loss = "" if np.isnan(period.loss) else f", with a loss of {period.loss + 0.0:.3g}"
-        is_fault = period.is_lasting and not (self._has_hinge or period.has_faded)
+        is_fault = period.is_lasting and not (self._has_hinge or period.has_faded or is_solved)
         return self.finding(
             severity="warning" if is_fault else "note",
             step=period.since,
@@ -259,6 +263,11 @@ class NoGradient(LayerRule):
         alarm_when = UNLESS_CONVERGED if is_zero else ALWAYS
         is_intended = not block.model.optimizers or self._is_copy(weight, hits, has_gradient_flow)
         is_intended |= is_zero and self._has_hinge
+        # PPO may clip every ratio, and a policy may become certain, while its critic goes on.
+        progress = block.progress
+        is_intended |= is_zero and not (
+            progress.is_supervised or progress.is_at_start(hits.since.min())
+        )
         if is_zero:
             self._zero_parts[where] = hits.columns
         return self.candidate(

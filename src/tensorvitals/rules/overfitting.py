@@ -8,8 +8,8 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.metric_roles import training_loss, validation_losses
 from tensorvitals.rules.engine.block import Block
+from tensorvitals.rules.engine.metric_history import MetricHistory
 from tensorvitals.rules.engine.rule import Names, Rule
-from tensorvitals.rules.plateau import MetricHistory
 
 _MAX_NAMED = 5
 

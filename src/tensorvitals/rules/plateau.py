@@ -10,41 +10,20 @@ from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
 from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED
+from tensorvitals.rules.engine.metric_history import MetricHistory
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Names, Rule
 
-_MAX_POINTS = 2048
 _MIN_POINTS = 40
 _TINY_RATE = 1e-6
-
-
-class MetricHistory:
-    """One metric over the whole run. Past a size limit, the older half is averaged in pairs."""
-
-    def __init__(self) -> None:
-        self.name: str | None = None
-        self.steps = np.zeros(0)
-        self.values = np.zeros(0)
-
-    def update(self, block: Block, name: str | None) -> int:
-        """Add a block's values, always of the first name given. Return the number of new points."""
-        self.name = self.name or name
-        steps, values = block.curve(self.name)
-        is_new = steps > self.steps[-1:].max(initial=-1)
-        self.steps, self.values = (
-            _downsampled(np.concatenate([old, new[is_new]]))
-            for old, new in ((self.steps, steps), (self.values, values))
-        )
-        return int(is_new.sum())
-
-    def between(self, first: float, last: float) -> Floats:
-        return self.values[(self.steps >= first) & (self.steps <= last)]
 
 
 class Plateau(Rule):
     """Reports a training loss that has been flat for the whole run, or for its later half.
 
-    A loss that never fell gives a warning, and one that has stopped falling gives a note.
+    A loss that never fell gives a warning, and one that has stopped falling gives a note. Either
+    is withdrawn if the loss falls after all. In RL and for a GAN the loss need not fall, so the
+    rule does not apply.
 
     Args:
         steps: The minimum length of the flat period.
@@ -62,12 +41,13 @@ class Plateau(Rule):
         self._curve = MetricHistory()
         self._loss_names: set[str] = set()
         self._first_step: int | None = None
-        self._is_reported = False
+        self._reported: tuple[Finding, Floats] | None = None  # with the flat period's last values
         self._rates = RateHistory()
         self._circumstances = Circumstances()
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if self._is_reported:
+        if not block.progress.is_supervised:
+            yield from self._withdraw()
             return
         self._first_step = block.first if self._first_step is None else self._first_step
         self._loss_names.update(training_losses(block.metric_names))
@@ -78,12 +58,19 @@ class Plateau(Rule):
         curve = self._curve
         if not curve.update(block, training_loss(block.metric_names, self.loss)):
             return
+        if self._reported is not None:
+            finding, flat = self._reported
+            if self._has_fallen_below(flat) or (
+                finding.is_alarm and block.progress.score.has_improved
+            ):
+                yield from self._withdraw()
+            return
         first = curve.steps[0]
         last = curve.steps[-1]
         if last - first + 1 < self.steps or block.progress.state == CONVERGED:
             return
         if self._is_flat(curve.values) and self._never_fell(curve.values):
-            # A resumed run may have converged already, and adversarial losses stay level.
+            # A resumed run may have converged already, and one of several losses may stay level.
             is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
             is_fresh = self._first_step < self.steps / 2
             is_fault = is_sole and is_fresh and block.progress.state == STALLED
@@ -92,6 +79,16 @@ class Plateau(Rule):
             curve.between((first + last) / 2, last)
         ):
             yield self._describe((first + last) // 2, "note", never_fell=False)
+
+    def _withdraw(self) -> Iterator[Finding]:
+        if self._reported is not None:
+            yield self.withdraw(self._reported[0])
+            self._reported = None
+
+    def _has_fallen_below(self, flat: Floats) -> bool:
+        recent = self._curve.values[-len(flat) :]
+        error = np.sqrt((flat.var() + recent.var()) / len(flat))
+        return bool(flat.mean() - recent.mean() > max(self.fall * flat.mean(), 4 * error))
 
     def _is_flat(self, values: Floats) -> bool:
         """Return whether the change is small, and the noise could not hide a much larger one."""
@@ -111,13 +108,13 @@ class Plateau(Rule):
         return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
 
     def _describe(self, since: float, severity: str, never_fell: bool) -> Finding:
-        self._is_reported = True
         curve = self._curve
         name = "The loss" if curve.name == OBJECTIVE else curve.name
         what = "has not fallen" if never_fell else "has stopped falling"
-        level = curve.between(since, curve.steps[-1]).mean()
+        flat = curve.between(since, curve.steps[-1])
+        level = flat.mean()
         evidence, advice = self._explain(never_fell)
-        return self.finding(
+        finding = self.finding(
             severity=severity,
             step=int(since),
             where="",
@@ -126,6 +123,8 @@ class Plateau(Rule):
             + (f"\n{evidence}" if evidence else ""),
             advice=advice,
         )
+        self._reported = finding, flat[-(len(flat) // 4) :]
+        return finding
 
     def _explain(self, never_fell: bool) -> Explanation:
         """Return the likeliest reason that the record shows, or else what is left to check."""
@@ -155,10 +154,3 @@ class Plateau(Rule):
         if "label_shift" in self._circumstances.checked:
             return Explanation("The labels were checked against the inputs.", advice)
         return Explanation("", f"check that inputs and targets belong together, {advice}")
-
-
-def _downsampled(values: Floats) -> Floats:
-    while len(values) > _MAX_POINTS:
-        half = len(values) // 4 * 2
-        values = np.concatenate([values[:half].reshape(-1, 2).mean(1), values[half:]])
-    return values

@@ -68,8 +68,14 @@ class Saturated(LayerRule):
                 _CONSTANT if role[column] == function else abs(hits.at(output.mean)[0]) / 4
             )
             alarm_when = UNLESS_CONVERGED if is_hidden[column] or is_stuck else IF_SLOW
+            # A critic saturates to reach large returns, and a generator to draw black pixels.
+            progress = block.progress
+            is_learned = not (progress.is_supervised or progress.is_at_start(since))
+            may_be_meant = where in block.model.gates or (
+                is_learned and not (is_stuck and is_hidden[column])
+            )
             yield self.candidate(
-                IF_STALLED if where in block.model.gates else alarm_when,
+                IF_STALLED if may_be_meant else alarm_when,
                 since,
                 where,
                 f"{subject} {module_label(where)} is saturated, from step {since}",

@@ -158,8 +158,8 @@ class StateNotLoaded(Rule):
         if not (suspects := deep or (parts if is_scattered else embeddings)):
             return None
         part = suspects[0]
-        loss = block.progress
-        is_slow = data["steps"] >= _FROZEN_STEPS and loss.state in (STALLED, SLOW)
+        loss = block.progress.loss
+        is_slow = data["steps"] >= _FROZEN_STEPS and block.progress.state in (STALLED, SLOW)
         # Random features look just like a backbone that was not loaded, but nothing loads them.
         load = None if words_of(part["first"]) & _RANDOM else part.get("load")
         # Adapters divide their base into many parts, and are often tried on a random one.

@@ -108,9 +108,10 @@ class WrongMode(LayerRule):
         # Modes are read only every few steps, so the validation may be a few steps earlier.
         lag = since - self._validations
         was_validated = bool(((lag >= 0) & (lag <= 8)).any())
-        is_accident = was_validated or (
-            not name and (bool(dropouts) or layer_predicates.has_unused_statistics(block, norms))
-        )
+        has_unused = layer_predicates.has_unused_statistics(block, norms)
+        is_accident = was_validated or (not name and (bool(dropouts) or has_unused))
+        if block.progress.is_rl:  # a policy is best trained just as it acts, without dropout
+            is_accident = bool(norms) and has_unused
         effects = ["dropout is off"] * bool(dropouts)
         effects += ["running statistics are not updated"] * bool(norms)
         first = [*dropouts, *norms][0]

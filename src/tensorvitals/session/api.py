@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.progress import parse_request
 from tensorvitals.core.validation import whole_number
 from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.distributed.rendezvous import open_in_job
@@ -36,6 +37,7 @@ def start(
     config: Any = None,
     writers: Writer | Iterable[Writer] = (),
     rules: Iterable[Rule] | None = None,
+    progress: str | None = None,
     resume: bool = False,
     step: int | None = None,
     epoch: int = 0,
@@ -51,6 +53,9 @@ def start(
         config: A dict, argparse namespace or dataclass. It is stored with its secrets masked.
         writers: Writers from `vitals.writers`, which also send the records to other tools.
         rules: The rules to run, in place of `vitals.rules.defaults()`.
+        progress: What measures the run's progress, if the choice in the report is wrong: a metric's
+            name, with ":max" or ":min" after it unless the name shows which is better; the kind of
+            training, "supervised", "rl" or "adversarial"; or both, as in "rl:score:max".
         resume: Continue the run called `name`. Without a name, continue the latest stopped run of
             the same script, model and settings, or start a new run if there is none.
         step: The step to resume from, as after loading a checkpoint. By default it is the one
@@ -78,6 +83,7 @@ def start(
         config=config,
         writers=writers,
         rules=rules,
+        progress=progress,
         resume=resume,
         step=step,
         epoch=epoch,
@@ -197,6 +203,7 @@ def _begin(plan: WatchPlan | None, **given: Any) -> Run:
     epoch = whole_number("epoch", options["epoch"], 0)
     rules = check_rules(defaults() if options["rules"] is None else options["rules"])
     writers = check_writers(options["writers"])
+    parse_request(options["progress"])
     system_seconds = check_system(options["system"])
     store_options = {
         "config": as_config(options["config"]),
@@ -212,7 +219,9 @@ def _begin(plan: WatchPlan | None, **given: Any) -> Run:
         had_model = "modules" in (writer.resumed_manifest or {})
         writer.is_provisional = model is None and is_chosen_by_us and had_model
         # Rules keep state, so each run gets its own copies.
-        dispatcher = RecordDispatcher(writer, check_rules(rules), rank, writers)
+        dispatcher = RecordDispatcher(
+            writer, check_rules(rules), rank, writers, options["progress"]
+        )
         return lifecycle.begin(dispatcher, system_seconds, Run)
 
     if plan is not None:

@@ -113,6 +113,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
         _notify("resumes.load_begins")
         result = load(self, *args, **kwargs)
         _notify("loads.module_loaded")
+        _notify("loop_signs.module_loaded", self, args[0] if args else kwargs.get("state_dict"))
         return result
 
     return load_state_dict

@@ -27,6 +27,8 @@ _FIRST_GRAPH_COUNT = 16  # the first count of live graphs that is emitted
 _GRAPH_COUNT_GROWTH = 1.25  # the factor from one emitted count to the next
 _EMIT_EVERY_FAILURE_UNTIL = 8  # and after those, each time that their number has doubled
 _MAX_SHAPES = 4
+_RECENT_STEPS = 1  # before the open one
+_MAX_RECENT_GRAPHS = 2**16
 
 
 class MemoryTracker(StepListener):
@@ -58,6 +60,7 @@ class MemoryTracker(StepListener):
         self._idle_references = sys.getrefcount(self._token)
         self._next_graph_count = _FIRST_GRAPH_COUNT
         self._without_backward = 0  # training forwards in a row
+        self._graph_steps: deque[int] = deque(maxlen=_MAX_RECENT_GRAPHS)
         self._first_step = recorder.sink.step
         self._seen_error = 0  # the id of the latest error
         self._failures = 0
@@ -86,8 +89,13 @@ class MemoryTracker(StepListener):
             if (node := tensor.grad_fn) is not None:
                 node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1
+                self._graph_steps.append(self._sink.step)
                 break
-        if (graphs := self._graphs()) >= self._next_graph_count:
+        if (graphs := self._graphs()) < self._next_graph_count:
+            return
+        # REINFORCE keeps a whole episode for its backward, and the last loss keeps the one before.
+        older = graphs - self._recent_graphs()
+        if older >= self._next_graph_count:
             self._next_graph_count = math.ceil(graphs * _GRAPH_COUNT_GROWTH)
             self._emit("kept_graphs", {"count": graphs, "without_backward": self._without_backward})
 
@@ -186,6 +194,13 @@ class MemoryTracker(StepListener):
 
     def _graphs(self) -> int:
         return sys.getrefcount(self._token) - self._idle_references
+
+    def _recent_graphs(self) -> int:
+        """Return how many graphs the latest steps have made, beyond one each."""
+        steps = self._graph_steps
+        while steps and steps[0] < self._sink.step - _RECENT_STEPS:
+            steps.popleft()
+        return max(len(steps) - _RECENT_STEPS - 1, 0)
 
     def _gpu(self) -> torch.device | None:
         weights = self._model_index.parameters.tensors()

@@ -60,6 +60,8 @@ def _heading(report: Report, page: Page) -> list[Text]:
         lines += page.wrap(plain(report.read_as, "dim"), 2)
     for problem in _failed_ranks(report) or filter(None, [report.error]):
         lines += page.wrap(plain(" ".join(problem.split()), "red"), 2)
+    if (measure := report.progress) and (measure.metric or measure.reason or measure.missing):
+        lines += page.wrap(plain(str(measure), "dim"), 2)
     return lines
 
 
@@ -82,7 +84,7 @@ def _losses(report: Report, page: Page) -> list[Text]:
     if not report.losses and report.imported_from:
         return page.wrap(plain("No metric has 'loss' in its name, so nothing was checked."), 2)
     if not report.losses:
-        return page.wrap(plain("None was logged. Add run.log(loss=loss) to the loop.", "dim"), 2)
+        return page.wrap(plain("None was logged, and no backward was seen.", "dim"), 2)
     lines = []
     for loss in report.losses:
         facts = [Text.assemble(("first ", "dim"), number(loss.first))]

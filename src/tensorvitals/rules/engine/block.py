@@ -20,8 +20,8 @@ from tensorvitals.core.records import (
     UnitActivity,
 )
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
-from tensorvitals.rules.engine.loss_trend import LossTrend
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.engine.progress import Progress
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -141,7 +141,6 @@ class Block:
     """
 
     timings: NDArray[np.void] = np.empty(0, TIMING)
-    all_metric_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -151,13 +150,14 @@ class Block:
         metrics: BlockMetrics,
         units: list[UnitActivity],
         facts: list[Fact],
-        progress: LossTrend,
+        progress: Progress,
         is_last: bool,
     ) -> None:
         self.first = span[0]
         self.last = span[-1]
         self.is_last = is_last
         self.metric_names = metrics.names()
+        self.all_metric_names = progress.add_names(self.metric_names)
         self.model = columns.model
         self.signals = columns.model.signals
         self.facts = facts

@@ -15,9 +15,10 @@ from tensorvitals.rules.engine.loss_trend import CONVERGED, FALLING, SLOW, STALL
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.engine.rule import Rule
 
-# The loss trends under which a candidate is an alarm. Under any other it is a note.
+# The states of progress under which a candidate is an alarm. Under any other it is a note.
 ALWAYS = frozenset({UNKNOWN, STALLED, SLOW, FALLING, CONVERGED})
 UNLESS_CONVERGED = ALWAYS - {CONVERGED}
+UNLESS_IMPROVING = frozenset({UNKNOWN, STALLED, SLOW})
 IF_SLOW = frozenset({STALLED, SLOW})
 IF_STALLED = frozenset({STALLED})
 NEVER: frozenset[str] = frozenset()
@@ -106,7 +107,7 @@ class RecentMinimum:
 
 
 class Candidate(NamedTuple):
-    """A finding whose severity depends on the loss trend."""
+    """A finding whose severity depends on the run's progress."""
 
     finding: Finding
     alarm_when: frozenset[str] = ALWAYS
@@ -115,8 +116,8 @@ class Candidate(NamedTuple):
 class LayerRule(Rule):
     """Base class for rules about layers. A subclass overrides `candidates`.
 
-    A candidate that is an alarm only under some loss trends is held for 30 steps, or 60 if it needs
-    a slow or stalled loss, and becomes a note under any other trend. Findings within 200 steps of
+    A candidate that is an alarm only in some states of progress is held for 30 steps, or 60 if it
+    needs a slow or stalled run, and becomes a note in any other state. Findings within 200 steps of
     each other count as one fault, and only the first is reported.
     """
 
@@ -159,7 +160,7 @@ class LayerRule(Rule):
         """Create a candidate finding.
 
         Args:
-            alarm_when: The loss trends under which it is an alarm, such as `ALWAYS` or `IF_SLOW`.
+            alarm_when: The states in which it is an alarm, such as `ALWAYS` or `IF_SLOW`.
             step: The step in which the fault began.
             where: The name of the module or parameter, or `""` for the whole model.
             *lines: The lines of the message, followed by the advice. Empty lines are dropped.

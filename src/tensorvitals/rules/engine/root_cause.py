@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding
+from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding, Withdrawn
 
 _TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
 _TOO_LARGE = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
@@ -32,6 +32,9 @@ _EFFECTS = {
     "vanishing_gradient": _TOO_SMALL,
     "underflow": {"no_gradient", "not_updating"},
     "divergence": {"loss_spike"},
+    "entropy_collapse": {"vanishing_gradient", "no_gradient"},
+    "reward_collapse": {"no_gradient"},
+    "zero_advantage": {"no_gradient", "not_updating"},
 }
 # A loss that diverges is a symptom, and these name a cause or a layer.
 _BEHIND_DIVERGENCE = _TOO_LARGE | _STUCK | {"bad_schedule", "stale_gradient", "state_not_loaded"}
@@ -70,6 +73,9 @@ class RootCauseFilter:
         """Report the findings that nothing explains. Likely causes are handled first."""
         for finding in sorted(findings, key=_order):
             key = _key(finding)
+            if isinstance(finding, Withdrawn):
+                self._withdraw(finding)
+                continue
             if finding.kind == "nonfinite" and finding.severity == "error":
                 self._nonfinite_ranges.append([finding.step, finding.step + _MUTED_STEPS])
             if finding.kind not in KINDS:
@@ -80,6 +86,19 @@ class RootCauseFilter:
                 self._demote_earlier_effects(finding)
                 if not finding.is_alarm:
                     self._restore_effects(key)
+
+    def _withdraw(self, finding: Withdrawn) -> None:
+        """Remove a finding. The symptoms that it explained then stand on their own."""
+        key = _key(finding)
+        if (cause := self._cause_of.pop(key, None)) is not None:
+            del self._effects[_key(cause)][key]
+            self._emit(_key(cause))
+        if self._reported_findings.pop(key, None) is not None or finding.kind not in KINDS:
+            self._report(finding)
+        effects = self._effects.pop(key, {})
+        for effect in effects:
+            del self._cause_of[effect]
+        self.submit(list(effects.values()))
 
     def _is_new(self, finding: Finding) -> bool:
         if finding.kind in ("nonfinite", "stall", *OF_MEMORY):

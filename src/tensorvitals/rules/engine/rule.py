@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import Finding, Withdrawn
 from tensorvitals.core.module_names import is_under
 from tensorvitals.core.records import Fact
 from tensorvitals.rules.engine.block import Block
@@ -122,6 +122,14 @@ class Rule:
             `where`.
         """
         return Finding(kind=self.kind, severity=severity, advice=advice, **fields)
+
+    def withdraw(self, finding: Finding) -> Finding:
+        """Take back a finding that has proved wrong. Return the result as you would a finding.
+
+        Args:
+            finding: A finding that this rule has reported.
+        """
+        return Withdrawn(**vars(finding))
 
     def covers(self, name: str) -> bool:
         """Return whether `layers` and `exclude` select a name. Findings about others are dropped.

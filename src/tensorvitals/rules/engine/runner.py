@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.core.metric_roles import is_loss, training_loss
+from tensorvitals.core.metric_roles import is_loss
+from tensorvitals.core.progress import Request
 from tensorvitals.core.records import (
     CADENCE,
     OBJECTIVE,
@@ -31,7 +32,7 @@ from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.rules import BUILT_IN_RULES
 from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
-from tensorvitals.rules.engine.loss_trend import LossTrend
+from tensorvitals.rules.engine.progress import Progress
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.rule import EarlyRule, Rule, notices_losses
 from tensorvitals.rules.watchpoints.base import Watchpoint, assign_kinds
@@ -80,7 +81,11 @@ class RuleRunner:
     """
 
     def __init__(
-        self, rules: list[Rule], series: list[SeriesKey], report: Callable[[Finding], None]
+        self,
+        rules: list[Rule],
+        series: list[SeriesKey],
+        report: Callable[[Finding], None],
+        request: Request | None = None,
     ) -> None:
         self._checkers = [rule for rule in rules if type(rule).check is not Rule.check]
         self._early_rules = [rule for rule in rules if isinstance(rule, EarlyRule)]
@@ -90,9 +95,8 @@ class RuleRunner:
         self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = RootCauseFilter(report)
-        self._loss_trend = LossTrend()
+        self._progress = Progress(request or Request(), self._named_losses)
         self._facts: list[Fact] = []
-        self._names: dict[str, None] = {}
         self._columns = ColumnIndex(series)
         self._steps_checked = 0
         self._length = _SHORT_BLOCK
@@ -140,6 +144,7 @@ class RuleRunner:
         if fact.kind != "loss":
             rules = self._fact_rules
             self._columns.model.update(fact)
+            self._progress.notice(fact)
             self._facts.append(fact)
             if fact.kind == "profiled":
                 self._profiled.append((fact.step, fact.data["last_step"]))
@@ -200,15 +205,13 @@ class RuleRunner:
                 list[UnitActivity](),
                 self._facts[facts:],
             )
-            block = Block(span[steps:], rows, self._columns, *records, self._loss_trend, is_last)
-            self._add_names(block)
+            block = Block(span[steps:], rows, self._columns, *records, self._progress, is_last)
             self._call_rules(rules, methodcaller("check", block))
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = BlockMetrics(self._metrics), self._units, self._facts
-        block = Block(span, rows, self._columns, *records, self._loss_trend, is_last)
-        self._add_names(block)
+        block = Block(span, rows, self._columns, *records, self._progress, is_last)
         block.timings = self._timings_of_training()
         self._facts = []
         self._timings = []
@@ -223,13 +226,9 @@ class RuleRunner:
             self._length = self._heavy_length if is_heavy else _LONG_BLOCK
         self._check_block(block)
 
-    def _add_names(self, block: Block) -> None:
-        self._names.update(dict.fromkeys(block.metric_names))
-        block.all_metric_names = tuple(self._names)
-
     @ignore_float_errors
     def _check_block(self, block: Block) -> None:
-        self._update_loss_trend(block)
+        self._progress.update(block)
         if self._causes.has_seen_nonfinite and (block.stats("weight").nans[-1:] > 0).any():
             self._causes.extend_nonfinite_range(block.last)
         self._call_rules(self._checkers, methodcaller("check", block))
@@ -240,14 +239,6 @@ class RuleRunner:
         for first, last in self._profiled:
             timings = timings[(timings["step"] < first) | (timings["step"] > last)]
         return timings
-
-    def _update_loss_trend(self, block: Block) -> None:
-        names = block.metric_names
-        name = training_loss(names, None if OBJECTIVE in names else self._named_losses)
-        is_adversarial = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
-            block.last - block.first + 1
-        )
-        self._loss_trend.update(block.curve(name)[1], is_adversarial)
 
     def _call_rules(self, rules: Iterable[Rule], call: Callable[[Rule], Iterable[Finding]]) -> None:
         found: list[Finding] = []

@@ -34,7 +34,7 @@ export function open(root) {
       catalog.problems.map((problem) => notice(new Error(problem))),
     );
     if (!catalog.entries.length && problems.hidden) {
-      throw new Empty("Nothing has been logged. `run.log(loss=loss)` would show here.");
+      throw new Empty("No metric has been logged.");
     }
     const entries = catalog.entries.filter((entry) => matches(entry.name));
     if (catalog.entries.length && !entries.length) {

@@ -79,7 +79,7 @@ function allClear(report) {
 
 function lossCharts() {
   const [log, zoom] = [toggle("log scale", "log"), unzoom()];
-  const absent = notice("No loss has been logged: `run.log(loss=loss)`.");
+  const absent = notice("No loss has been logged.");
   const parts = [0, 1].map((index) => {
     const [heading, chart] = [h("h2"), curveChart()];
     const top = h(
