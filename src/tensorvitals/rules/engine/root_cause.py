@@ -33,7 +33,7 @@ _EFFECTS = {
     "underflow": {"no_gradient", "not_updating"},
     "divergence": {"loss_spike"},
     "entropy_collapse": {"vanishing_gradient", "no_gradient"},
-    "reward_collapse": {"no_gradient"},
+    "reward_collapse": {"zero_advantage", "no_gradient"},
     "zero_advantage": {"no_gradient", "not_updating"},
 }
 # A loss that diverges is a symptom, and these name a cause or a layer.
