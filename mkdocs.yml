@@ -17,6 +17,7 @@ nav:
       - nan.md
       - instabilities.md
       - audit.md
+      - rl.md
       - distributed.md
       - trainers.md
       - logging.md

@@ -125,6 +125,10 @@ def test_every_kind_has_a_faulty_case():
         "straggler",
         "data_bound",
         "slowdown",
+        "reward_collapse",
+        "entropy_collapse",
+        "kl_runaway",
+        "zero_advantage",
     }  # which have tests of their own
     kinds = {case.expect["kind"] for case in CASES if case.expect}
     kinds |= {case.kind for case in experiment_cases.CASES if case.kind}
