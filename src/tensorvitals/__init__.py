@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tensorvitals.core.saved_tensor import SavedTensor
     from tensorvitals.dashboard.notebook import ui
     from tensorvitals.debugging.dumps.options import Dump
-    from tensorvitals.debugging.incidents.options import Incidents
+    from tensorvitals.debugging.incidents.options import Incidents, Recovery
     from tensorvitals.debugging.incidents.replay_saved import replay
     from tensorvitals.debugging.occlusion import Explanation, explain
     from tensorvitals.debugging.tracing.graph import Graph
@@ -52,6 +52,7 @@ __all__ = [
     "PRCurve",
     "ReadError",
     "Recording",
+    "Recovery",
     "ReplayError",
     "Run",
     "SavedTensor",
@@ -89,6 +90,7 @@ _HOMES = {
     "Media": "core.records",
     "PRCurve": "core.media.kinds",
     "Recording": "analysis.recording",
+    "Recovery": "debugging.incidents.options",
     "Run": "session.run",
     "SavedTensor": "core.saved_tensor",
     "check": "analysis.check",

@@ -125,6 +125,27 @@ def test_runs_are_overlaid_in_sections_with_faults_marked(visit, runs):
     page.errors[:] = [error for error in page.errors if "404" not in error]
 
 
+@pytest.mark.slow
+def test_each_action_of_a_recovery_is_marked_on_the_loss(visit, tmp_path):
+    import torch
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    options = {"name": "a", "on_fault": "recover", "audit": False, "incidents": False}
+    with vitals.watch(model, optimizer, dir=tmp_path, **options) as run:
+        for step in range(12):
+            model.bias.data += math.nan if step == 9 else 0
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2)).sum() * (math.nan if step in (2, 3, 6) else 1)).backward()
+            optimizer.step()
+            run.log(loss=loss)
+    marks = card(visit(tmp_path, view="metrics", run="a"), "loss").locator(".curve-mark.recovery")
+    expect(marks).to_have_count(3)
+    for title in ("skip, step 2", "skip, step 6", "restore, step 9"):
+        expect(marks.get_by_title(f"recovery: {title}")).to_be_visible()
+    expect(visit(tmp_path, run="a").locator(".curve-mark.recovery")).to_have_count(2)
+
+
 def test_dragging_zooms_every_chart_and_fetches_every_step(visit, runs):
     page = visit(runs, view="metrics", run="a")
     loss, rate = card(page, "loss"), card(page, "opt/lr")

@@ -129,6 +129,14 @@ def test_training_prints_and_fails_the_same_and_its_failure_ends_the_run(script)
 
 
 @pytest.mark.slow
+def test_a_script_can_be_recovered(script):
+    watched = with_torch_loaded(*RUN, "--on-fault", "recover", script, "nan")
+    assert watched.returncode == 0
+    assert "Recovery skipped step 2" in watched.stderr
+    assert "nan" not in watched.stdout.split()[-1]
+
+
+@pytest.mark.slow
 def test_options_reach_the_run(script):
     options = "--dir", "out", "--on-fault", "skip", "--every", "2", "--exclude", "3"
     watched = with_torch_loaded(*RUN, *options, script, "nan")

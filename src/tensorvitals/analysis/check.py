@@ -10,8 +10,9 @@ from tensorvitals.analysis.findings import compare_ranks, rules_of, run_rules_on
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.progress import request_of
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding, finding_key, ranked
+from tensorvitals.core.findings import KINDS, Finding, finding_key, ranked
 from tensorvitals.core.progress import Request
+from tensorvitals.core.records import RECOVERY
 from tensorvitals.core.utils.console import warn
 from tensorvitals.distributed.dedupe_findings import dedupe_across_ranks, demote_straggler_effects
 from tensorvitals.rules import Rule
@@ -70,6 +71,8 @@ def check_reader(
     stored = {finding_key(finding): finding for finding in reader.findings()}
     found = [f for rank in reader.ranks() for f in _check_rank(reader, rank, chosen, request)]
     found = [_with_replay(finding, stored.get(finding_key(finding))) for finding in found]
+    if any(rule.kind in KINDS for rule in chosen):  # these are actions, which no rule finds
+        found += [finding for finding in stored.values() if finding.kind == RECOVERY]
     if len(reader.ranks()) > 1:
         found = demote_straggler_effects(
             [*dedupe_across_ranks(found, reader), *compare_ranks(reader, chosen, None)]

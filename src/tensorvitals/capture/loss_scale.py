@@ -19,11 +19,13 @@ class LossTracker(StepListener):
     """Keeps `recorder.scale` and `step.loss` current, and logs the loss and learning rates."""
 
     def __init__(self, recorder: Recorder) -> None:
+        self.scaler: torch.amp.GradScaler | None = None  # the latest to scale a loss
         self._recorder = recorder
         self._before_scaling: Number | None = None
 
     def scaled(self, scaler: torch.amp.GradScaler, loss: Any) -> None:
         recorder = self._recorder
+        self.scaler = scaler
         scale = torch_internals.loss_scale(scaler)
         self._before_scaling = self._as_number(loss)
         number = 1.0 if scale is None else recorder.backend.number(scale)

@@ -39,6 +39,7 @@ class OnFault(str, enum.Enum):
     WARN = "warn"
     RAISE = "raise"
     SKIP = "skip"
+    RECOVER = "recover"
 
 
 # The options that `run` and `audit` share.
@@ -61,7 +62,7 @@ OnFaultOption = Annotated[
     OnFault | None,
     typer.Option(
         help="What to do before a NaN reaches the weights: warn (the default), raise an error, or "
-        "skip the update."
+        "skip the update. recover also skips outliers, restores snapshots and lowers the rate."
     ),
 ]
 Every = Annotated[

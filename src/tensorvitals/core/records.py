@@ -29,6 +29,7 @@ CADENCE = "cadence"  # the kind of the fact that gives the "period" at which lay
 EXTRA_READ = "extra_read"  # the kind of the fact that a rank read layers outside that period
 SAMPLED_LAYERS = "layers, weights and updates"  # the name in the coverage of what the period omits
 FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is compared
+RECOVERY = "recovery"  # the kind of the facts and findings that tell what a recovery did
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.
@@ -55,6 +56,7 @@ PART_GRAD_NORM = "optimizer/part_grad_norm"
 GRAD_SCALE = "optimizer/grad_scale"
 OBJECTIVE = "optimizer/objective"
 SKIPPED = "optimizer/skipped"
+RATE_FACTOR = "optimizer/rate_factor"
 SUPERVISED_TOKENS = "optimizer/supervised_tokens"
 LEARNING_RATE = "optimizer/lr"
 SYSTEM = "system/"  # the prefix of the CPU, memory and GPU metrics

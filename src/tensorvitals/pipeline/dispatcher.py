@@ -65,6 +65,7 @@ class RecordDispatcher:
         self.alarms = 0
         self.writer = writer
         self._rule_runner = RuleRunner(rules, self.series, self.announce, parse_request(progress))
+        self.progress = self._rule_runner.progress
         self._has_failed = False
         self.rules = rules
         self.rule_kinds = {rule.kind for rule in rules}
@@ -199,6 +200,11 @@ class RecordDispatcher:
     def pop_alarm(self) -> Finding:
         """Return the oldest alarm that has not been handled. Any thread may have raised it."""
         return self._unhandled_alarms.popleft()
+
+    def pop_alarms_of_dynamics(self) -> list[Finding]:
+        """Return the new alarms that a lower rate may cure, also those merged into another."""
+        alarms = self._rule_runner.alarms_of_dynamics
+        return [alarms.popleft() for _ in range(len(alarms))]
 
     def add_coverage(self, gaps: list[dict[str, Any]]) -> None:
         if gaps != self._coverage:

@@ -10,7 +10,7 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.metric_roles import training_loss, validation_losses
 from tensorvitals.core.progress import ADVERSARIAL
-from tensorvitals.core.records import OBJECTIVE, Fact
+from tensorvitals.core.records import OBJECTIVE, RECOVERY, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances
@@ -31,7 +31,7 @@ _MIN_EVALUATIONS = 8  # that the next one is compared with
 _MAX_EVALUATIONS = 16
 
 
-class _LossBaseline:
+class LossBaseline:
     """Running estimates of one loss's level and noise."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class LossSpike(Rule):
 
     def prepare(self) -> None:
         # By index within the step: a GAN has two losses.
-        self._baselines: dict[int, _LossBaseline] = {}
+        self._baselines: dict[int, LossBaseline] = {}
         self._name: str | None = None
         self._loss_names: list[str] = []
         self._step = -1
@@ -116,6 +116,8 @@ class LossSpike(Rule):
             self._circumstances.notice(fact)
             if fact.kind == "parameters":
                 self._has_several_optimizers = fact.data["optimizers"] > 1
+            elif fact.kind == RECOVERY and fact.data["action"] != "skip":
+                self._baselines = {}  # earlier weights have a higher loss
             return []
         if not self._is_tracked(fact.data["name"]):
             return []
@@ -129,7 +131,7 @@ class LossSpike(Rule):
         if not value:  # a step without signal, as when all rewards are equal, sets no level
             return []
         baseline = self._baselines.get(self._index_in_step) or self._baselines.setdefault(
-            self._index_in_step, _LossBaseline()
+            self._index_in_step, LossBaseline()
         )
         self._values_since_spike += self._index_in_step == 0
         rise = value - baseline.level
@@ -195,7 +197,7 @@ class LossSpike(Rule):
                 "the running statistics of batch norm, and try a lower learning rate.",
             )
 
-    def _spike_threshold(self, baseline: _LossBaseline) -> float:
+    def _spike_threshold(self, baseline: LossBaseline) -> float:
         if baseline.count < _WARM_UP_VALUES:
             return math.inf
         if self._progress is not None and self._progress.is_rl:
@@ -220,7 +222,7 @@ class LossSpike(Rule):
                 self._largest_rise = 0.0
         return name == self._name
 
-    def _report(self, step: int, value: float, baseline: _LossBaseline) -> list[Finding]:
+    def _report(self, step: int, value: float, baseline: LossBaseline) -> list[Finding]:
         is_same_episode = (
             step - self._last_spike <= _EPISODE or self._values_since_spike <= _EPISODE_VALUES
         )

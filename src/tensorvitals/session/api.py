@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.progress import parse_request
 from tensorvitals.core.validation import whole_number
-from tensorvitals.debugging.incidents.options import Action, Incidents
+from tensorvitals.debugging.incidents.options import Action, Incidents, Recovery
 from tensorvitals.distributed.rendezvous import open_in_job
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.system_metrics.sampler import check_system
@@ -104,7 +104,7 @@ def watch(
     every: int | Literal["auto"] = "auto",
     budget: float = 0.02,
     batch_dim: int = 0,
-    on_fault: Action | Mapping[str, Action] = "warn",
+    on_fault: Action | Mapping[str, Action] | Recovery = "warn",
     dump: Dumps = None,
     incidents: Incidents | bool = True,
     audit: bool | Literal["auto"] = "auto",
@@ -138,7 +138,8 @@ def watch(
         batch_dim: The dimension of the inputs that indexes samples.
         on_fault: What to do before a NaN or Inf reaches the weights: "warn", "raise", "skip", or a
             function that takes the finding and returns one of those. A dict gives an action for
-            each kind of finding.
+            each kind of finding. "recover", or a `Recovery`, also skips outliers, restores
+            snapshots and lowers the learning rate, to keep a run alive unattended.
         dump: Whole tensors to save: True for all, steps such as "0,5-8", or a `Dump`.
         incidents: An `Incidents` that limits what is held, saved and replayed, or False for none.
         audit: Whether to run the experiments that find leaks and other silent faults. "auto" runs

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tensorvitals.capture.recorder import Recorder
     from tensorvitals.capture.watcher import Watcher
     from tensorvitals.debugging.dumps.options import Dump
-    from tensorvitals.debugging.incidents.options import Action, Incidents
+    from tensorvitals.debugging.incidents.options import Action, Incidents, Recovery
     from tensorvitals.samples.batch import Batch
     from tensorvitals.samples.retention import Worst
     from tensorvitals.session.watch_plan import WatchPlan
@@ -80,7 +80,7 @@ class Run:
         every: int | Literal["auto"] = "auto",
         budget: float = 0.02,
         batch_dim: int = 0,
-        on_fault: Action | Mapping[str, Action] = "warn",
+        on_fault: Action | Mapping[str, Action] | Recovery = "warn",
         dump: Dumps = None,
         incidents: Incidents | bool = True,
         audit: bool | Literal["auto"] = "auto",

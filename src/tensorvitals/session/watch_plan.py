@@ -3,10 +3,12 @@
 This module imports torch, so `start` must not import it.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tensorvitals.capture import parallel
 from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.model_identity import initial_learning_rates
 from tensorvitals.capture.watcher import Watcher
@@ -16,7 +18,13 @@ from tensorvitals.debugging.audit.auditor import audit_listeners
 from tensorvitals.debugging.dumps.dumper import Dumper
 from tensorvitals.debugging.dumps.validation import check_dump_of
 from tensorvitals.debugging.incidents.handler import IncidentHandler
-from tensorvitals.debugging.incidents.options import check_actions, check_audit, check_incidents
+from tensorvitals.debugging.incidents.options import (
+    check_actions,
+    check_audit,
+    check_incidents,
+    recovery_of,
+)
+from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.earlier_attempts import read_earlier_attempts
 from tensorvitals.profiling.profiler import Profiler
@@ -46,10 +54,11 @@ class WatchPlan:
         check_watchpoint_signals(rules, (*SIGNALS, *config.probe_signals))
         kinds = {rule.kind for rule in rules}
         self._actions = check_actions(on_fault, bool(config.optimizers), kinds)
+        self._recovery = recovery_of(on_fault)
         if config.settings.defer and "skip" in self._actions.values():
             raise UsageError(
-                'on_fault="skip" must know of a fault before the update, and defer=True reads it a '
-                "step later. Leave out one of the two."
+                f'on_fault="{"recover" if self._recovery else "skip"}" must know of a fault before '
+                "the update, and defer=True reads it a step later. Leave out one of the two."
             )
         self._limits = check_incidents(incidents)
         self._dump = check_dump_of(config, dump)
@@ -68,15 +77,25 @@ class WatchPlan:
         """Hook the model, and return the watcher that records it to `dispatcher`."""
         config = self._config
         watcher = Watcher(config, dispatcher, checks_every_step="nonfinite" in self._actions)
-        handler = IncidentHandler(watcher, dispatcher, self._limits, self._actions)
+        vote = None
+        if dispatcher.is_distributed and self._actions:
+            has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
+            vote = RankVote(
+                dispatcher, has_own_steps, "recovery" if self._recovery else "agreement"
+            )
+        recoverer = None
+        if self._recovery is not None:
+            from tensorvitals.debugging.recovery.recoverer import Recoverer
+
+            recoverer = Recoverer(watcher, dispatcher, self._recovery, vote)
+        handler = IncidentHandler(watcher, dispatcher, self._limits, self._actions, vote, recoverer)
+        acting = [*handler.listeners, *([recoverer] if recoverer else [])]
         dumper = Dumper(config, dispatcher, self._dump, handler.step_buffer, watcher.recorder)
         profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
         may_replay = bool(self._limits.replay)
         audit = audit_listeners(watcher, dispatcher, handler.step_buffer, self._audit, may_replay)
         # Each event goes to these in this order. The profiler is late, to time only the model.
-        watcher.attach(
-            [dumper, handler, *handler.listeners, *audit, profiler, *current.audit_listeners]
-        )
+        watcher.attach([dumper, handler, *acting, *audit, profiler, *current.audit_listeners])
         if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:
             watcher.recorder.run_guarded(_recall_earlier_attempts, watcher, dispatcher)
         return watcher

@@ -125,6 +125,12 @@ def loss_scale(scaler: torch.amp.GradScaler) -> Tensor | None:
     return scaler._scale
 
 
+def release_pinned_memory() -> None:
+    """Free the pinned host memory that torch has cached, where this version of torch can."""
+    if (release := getattr(_C, "_host_emptyCache", None)) is not None:
+        release()
+
+
 def registered_children(value: object) -> list[Any] | None:
     """Return the parts of a container that a library has registered with torch, else None."""
     node = _pytree.SUPPORTED_NODES.get(type(value))

@@ -18,6 +18,34 @@ def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
+class StepRanges:
+    """Collects rising step numbers. `str` gives "step 3" or "5 steps: 3, 7–10"."""
+
+    _MOST = 12  # ranges that are listed
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first = 0
+        self.last = 0
+        self._ranges: list[list[int]] = []
+
+    def add(self, step: int) -> None:
+        if self._ranges and self._ranges[-1][-1] == step - 1:
+            self._ranges[-1][1:] = [step]
+        elif len(self._ranges) < self._MOST:
+            self._ranges.append([step])
+        self.count += 1
+        self.first = self._ranges[0][0]
+        self.last = step
+
+    def __str__(self) -> str:
+        if self.count == 1:
+            return f"step {self.first}"
+        listed = ", ".join("–".join(map(str, ends)) for ends in self._ranges)
+        more = f", and others up to {self.last}" if self.last > self._ranges[-1][-1] else ""
+        return f"{self.count:,} steps: {listed}{more}"
+
+
 def printable(text: str) -> str:
     """Escape the control characters that a terminal would interpret."""
     if text.isprintable():

@@ -10,7 +10,7 @@ import pyarrow as pa
 from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.metric_roles import is_loss
-from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.records import OBJECTIVE, RECOVERY
 from tensorvitals.core.utils.table_export import csv_chunks
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.findings import findings_for
@@ -19,6 +19,7 @@ from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 
 _MAX_BUCKETS = 4000
+_MAX_ACTIONS = 200
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
 _METRICS: ResponseCache[MetricSeries] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
 
@@ -53,8 +54,14 @@ def series(request: ApiRequest) -> dict[str, Any]:
 
 
 def marks(request: ApiRequest) -> list[dict[str, Any]]:
-    alarms = (finding for finding in findings_for(request) if finding.is_alarm)
-    return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
+    """Return the alarms, and each action of a recovery: one finding may stand for many skips."""
+    alarms = (f for f in findings_for(request) if f.is_alarm and f.kind != RECOVERY)
+    facts = (fact for fact in request.reader().events("fact") if fact["kind"] == RECOVERY)
+    actions = {fact["step"]: fact["data"]["action"] for fact in facts}  # ranks act together
+    return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms] + [
+        {"step": step, "label": f"recovery: {action.replace('_', ' ')}", "severity": RECOVERY}
+        for step, action in list(actions.items())[-_MAX_ACTIONS:]
+    ]
 
 
 def csv(request: ApiRequest) -> File:

@@ -1,4 +1,6 @@
-"""Carries out `on_fault`. No other code changes or ends a training."""
+"""Carries out `on_fault`. Only this and `debugging/recovery` change or end a training."""
+
+from typing import Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,12 +15,19 @@ from tensorvitals.core.errors import FaultError, UsageError
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SKIPPED
 from tensorvitals.core.utils.console import info
+from tensorvitals.core.utils.formatting import StepRanges
 from tensorvitals.debugging.incidents.options import ACTIONS, Action
 from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.tracing.module_state import PackedTensors, TensorPacker, can_pack
 from tensorvitals.debugging.tracing.step_buffer import StepSnapshotBuffer
 
 MAX_SKIPS_IN_A_ROW = 10
+
+
+class Recoverer(Protocol):
+    """Chooses the steps to skip under `on_fault="recover"`, together with the other ranks."""
+
+    def must_skip(self, step: Step, optimizer: OptimizerHook, is_nonfinite: bool) -> bool: ...
 
 
 class FaultPolicy(StepListener):
@@ -29,11 +38,13 @@ class FaultPolicy(StepListener):
         watcher: Watcher,
         actions: dict[str, Action],
         step_buffer: StepSnapshotBuffer,
-        rank_vote: RankVote | None = None,
+        rank_vote: RankVote | None,
+        recoverer: Recoverer | None,
     ) -> None:
         self.is_cause = False  # whether NaN originated on this rank, in this step
         self._watcher = watcher
         self._rank_vote = rank_vote
+        self._recoverer = recoverer
         self._actions = actions
         self._step_buffer = step_buffer
         self._buffers = watcher.config.model_index.buffers
@@ -47,6 +58,7 @@ class FaultPolicy(StepListener):
         self._decisions: dict[str, str] = {}  # by kind; a callback is not asked again for a repeat
         self._step = 0  # the step in which the alarms arrived
         self._skips_in_a_row = 0
+        self._skipped = StepRanges()
         self._withheld: list[tuple[Tensor, Tensor]] = []
 
     def on_step_begin(self, step: Step) -> None:
@@ -65,7 +77,7 @@ class FaultPolicy(StepListener):
             self._buffers_at_start = self._packer.pack(packable), others
 
     def saw_alarm(self, finding: Finding, step: int) -> None:
-        if finding.kind in self._actions:
+        if finding.kind in self._actions and self._recoverer is None:
             self._alarms.append(finding)
             self._step = step
 
@@ -80,7 +92,14 @@ class FaultPolicy(StepListener):
             watcher.detector.last_forward_was_nonfinite
             or not run_guarded(watcher.gradients.are_finite)
         )
-        if self._apply(step, step_has_nonfinite, update_is_nonfinite, optimizer is not None):
+        if self._recoverer is not None and optimizer is not None:
+            step.is_skipped |= self._recoverer.must_skip(step, optimizer, update_is_nonfinite)
+            if has_restored := step.is_skipped or step_has_nonfinite:
+                self._restore_state()
+        else:
+            can_skip = optimizer is not None
+            has_restored = self._apply(step, step_has_nonfinite, update_is_nonfinite, can_skip)
+        if has_restored:
             run_guarded(watcher.parameters.reset_buffer_baseline)
         if step.is_skipped and optimizer is not None:
             self._withhold_gradients(optimizer.optimizer)
@@ -89,6 +108,8 @@ class FaultPolicy(StepListener):
         if step.is_skipped:
             self._restore_gradients()
             self._watcher.recorder.sink.add_metric(step.number, SKIPPED, 1.0)
+        if self._recoverer is not None:
+            return
         # Raise for what the update did. Several ranks do that at their next vote instead.
         if self._actions and (self._rank_vote is None or not self._rank_vote.is_active):
             self._apply(step, step_has_nonfinite=False, update_is_nonfinite=False, can_skip=False)
@@ -102,6 +123,9 @@ class FaultPolicy(StepListener):
         """Pass the last alarms to the user's callbacks. There is nothing left to skip or stop."""
         if self._rank_vote is not None:
             self._rank_vote.close()
+        if self._skipped.count > 1:
+            info(f"on_fault skipped {self._skipped}.")
+            self._skipped = StepRanges()
         while self._alarms:
             self._ask(self._alarms.pop(0))
 
@@ -123,7 +147,7 @@ class FaultPolicy(StepListener):
             message = cause or str(self._latest or "NaN or Inf, as reported before.")
             raise FaultError(message, self._latest)
         if skips and not step.is_skipped:
-            self._count_skip()
+            self._count_skip(step.number)
             step.is_skipped = True
         return restores
 
@@ -145,7 +169,7 @@ class FaultPolicy(StepListener):
 
     def _vote(self, decisions: set[str]) -> str | None:
         """Add the ranks' joint decision. Return the error message if another rank had the fault."""
-        if self._rank_vote is None or not self._rank_vote.is_active:
+        if self._rank_vote is None or not self._rank_vote.is_active or self._recoverer is not None:
             return None
         own = next((decision for decision in ("raise", "skip") if decision in decisions), "warn")
         agreed, cause = self._rank_vote.vote(own, self.is_cause)
@@ -197,13 +221,17 @@ class FaultPolicy(StepListener):
             raise UsageError(f"The on_fault function returned {decision!r}, not one of {ACTIONS}.")
         return decision if isinstance(decision, str) else "warn"
 
-    def _count_skip(self) -> None:
+    def _count_skip(self, step: int) -> None:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise FaultError(
                 f"{MAX_SKIPS_IN_A_ROW} steps in a row were skipped, and this one is faulty too. "
                 f"The weights are those from before them.\n{self._latest or ''}",
                 self._latest,
             )
-        if not self._skips_in_a_row:
-            info("This step is skipped: weights, buffers and optimizer state stay as they were.")
+        if not self._skipped.count:
+            info(
+                "This step is skipped: weights, buffers and optimizer state stay as they were. "
+                "Later skips are listed when the run closes."
+            )
+        self._skipped.add(step)
         self._skips_in_a_row += 1

@@ -1,13 +1,11 @@
 """Has NaN and Inf diagnosed before the rules see them, and decides which steps are saved."""
 
-import functools
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, cast
 
-from tensorvitals.capture import parallel
 from tensorvitals.capture.backends import for_ops
 from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
@@ -21,7 +19,7 @@ from tensorvitals.core.utils.console import info
 from tensorvitals.debugging.incidents.diagnose import (
     Diagnosis,
 )
-from tensorvitals.debugging.incidents.fault_policy import FaultPolicy
+from tensorvitals.debugging.incidents.fault_policy import FaultPolicy, Recoverer
 from tensorvitals.debugging.incidents.options import Action, Incidents
 from tensorvitals.debugging.incidents.rank_attribution import RankAttribution
 from tensorvitals.debugging.incidents.rank_vote import RankVote
@@ -49,6 +47,8 @@ class IncidentHandler(StepListener):
         dispatcher: RecordDispatcher,
         limits: Incidents,
         actions: dict[str, Action],
+        rank_vote: RankVote | None,
+        recoverer: Recoverer | None,
     ) -> None:
         config = watcher.config
         self._recorder = watcher.recorder
@@ -62,9 +62,7 @@ class IncidentHandler(StepListener):
         )
         self._saver = IncidentSaver(config.model_index, dispatcher, limits, self.step_buffer)
         is_distributed = dispatcher.is_distributed
-        has_own_steps = functools.partial(parallel.has_own_steps, config.model_index)
-        rank_vote = RankVote(dispatcher, has_own_steps) if is_distributed and actions else None
-        self.fault_policy = FaultPolicy(watcher, actions, self.step_buffer, rank_vote)
+        self.fault_policy = FaultPolicy(watcher, actions, self.step_buffer, rank_vote, recoverer)
         self._attribution = (
             RankAttribution(config, dispatcher, watcher.checks_every_step)
             if is_distributed

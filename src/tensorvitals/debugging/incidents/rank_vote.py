@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,13 +35,16 @@ class RankVote:
     If a rank is missing, dies or falls out of step, each of the others continues to decide alone.
     """
 
-    def __init__(self, dispatcher: RecordDispatcher, has_own_steps: Callable[[], bool]) -> None:
+    def __init__(
+        self, dispatcher: RecordDispatcher, has_own_steps: Callable[[], bool], topic: str
+    ) -> None:
+        """Only ranks that give the same `topic` meet, since their ballots must be alike."""
         self.is_active = True
         self._has_own_steps = has_own_steps
         self._dispatcher = dispatcher
         self._rank = dispatcher.rank
         self._size = dispatcher.writer.world_size
-        job = f"tensorvitals/agreement/{dispatcher.writer.job}"
+        job = f"tensorvitals/{topic}/{dispatcher.writer.job}"
         _votes_created[job] += 1
         self._key = f"{job}/{_votes_created[job]}"
         self._store: Any = None
@@ -50,22 +53,29 @@ class RankVote:
 
     def vote(self, verdict: str, is_cause: bool) -> tuple[str, int | None]:
         """Return the most severe verdict of any rank, and the fault's rank of origin if known."""
-        if self._has_own_steps():  # a rank that has run out of batches would never vote
-            self.close()
+        shared = self.maximum([_BY_SEVERITY.index(verdict), self._rank if is_cause else -1])
+        if shared is None:
             return verdict, None
+        severity, cause = map(int, shared)
+        return _BY_SEVERITY[severity], None if cause < 0 else cause
+
+    def maximum(self, values: Sequence[float]) -> list[float] | None:
+        """Return each value's maximum over the ranks, or None if they cannot vote together."""
+        if not self.is_active or self._has_own_steps():  # one without batches would never vote
+            self.close()
+            return None
         try:
             if self._key not in _groups:
                 _groups[self._key] = self._create_group()
             step = self._dispatcher.step
-            votes = [_BY_SEVERITY.index(verdict), self._rank if is_cause else -1, step, -step]
             with torch_internals.unobserved():
-                ballot = torch.tensor(votes, device="cpu")
+                ballot = torch.tensor([*values, step, -step], dtype=torch.float64, device="cpu")
                 options = dist.AllreduceOptions()
                 options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
                 _groups[self._key].allreduce([ballot], options).wait()
-                severity, cause, latest, earliest = ballot.tolist()
+                *shared, latest, earliest = ballot.tolist()
             if latest != -earliest:
-                raise _NoAgreementError(f"they are at steps from {-earliest} to {latest}")
+                raise _NoAgreementError(f"they are at steps from {-earliest:.0f} to {latest:.0f}")
         except RuntimeError as error:
             self.close()
             interrupts.reraise_interrupt(error)
@@ -78,8 +88,8 @@ class RankVote:
                 f"the ranks cannot agree on on_fault ({reason}). From "
                 f"step {self._dispatcher.step}, rank {self._rank} acts on what it sees itself."
             )
-            return verdict, None
-        return _BY_SEVERITY[severity], None if cause < 0 else cause
+            return None
+        return shared
 
     def close(self) -> None:
         """Drop the group. That closes its sockets, and unblocks ranks that wait for this one."""

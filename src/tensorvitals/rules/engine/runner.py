@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from operator import methodcaller
 from typing import Any
@@ -11,15 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.findings import Finding
+from tensorvitals.core.findings import OF_DYNAMICS, Finding
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.core.metric_roles import is_loss
+from tensorvitals.core.metric_roles import is_loss, training_losses
 from tensorvitals.core.progress import Request
 from tensorvitals.core.records import (
     CADENCE,
+    GRAD_NORM,
     OBJECTIVE,
+    RECOVERY,
     ROW,
     SIGNALS,
+    SKIPPED,
     TIMING,
     Fact,
     MetricsRecord,
@@ -95,7 +100,7 @@ class RuleRunner:
         self._dump_readers = [r for r in rules if isinstance(r, Watchpoint) and r.elementwise]
         self._named_losses = tuple(n for rule in rules for n in getattr(rule, "loss", None) or ())
         self._causes = RootCauseFilter(report)
-        self._progress = Progress(request or Request(), self._named_losses)
+        self.progress = Progress(request or Request(), self._named_losses)
         self._facts: list[Fact] = []
         self._columns = ColumnIndex(series)
         self._steps_checked = 0
@@ -111,6 +116,8 @@ class RuleRunner:
         self._logged_losses: list[Fact] = []
         # The steps, rows, metrics and facts of the open block that the early rules have seen.
         self._seen_early = 0, 0, 0, 0
+        self.alarms_of_dynamics: deque[Finding] = deque(maxlen=16)
+        self._recovery: Fact | None = None  # the latest action
 
     def add_rows(self, rows: bytes) -> None:
         self._rows.append(rows)
@@ -144,10 +151,12 @@ class RuleRunner:
         if fact.kind != "loss":
             rules = self._fact_rules
             self._columns.model.update(fact)
-            self._progress.notice(fact)
+            self.progress.notice(fact)
             self._facts.append(fact)
             if fact.kind == "profiled":
                 self._profiled.append((fact.step, fact.data["last_step"]))
+            elif fact.kind == RECOVERY:
+                self._recovery = fact
             elif fact.kind == CADENCE:
                 self._heavy_length = min(max(fact.data["period"], _SHORT_BLOCK), _LONG_BLOCK)
         elif not math.isfinite(fact.data["value"]):
@@ -177,12 +186,40 @@ class RuleRunner:
             self._call_rules(self._dump_readers, methodcaller("step_ends", step))
         if self._first is None:
             self._first = step
-        if is_last or step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES:
+        is_full = step - self._first + 1 >= self._length or self._bytes > _MAX_BLOCK_BYTES
+        restarts = False
+        if (recovery := self._recovery) is not None:
+            self._drop_if_skipped(step)
+            restarts = recovery.step == step and recovery.data["action"] != "skip"
+        if is_last or is_full or restarts:
             self._check_early(range(self._first, step + 1), is_last)
             self._seen_early = 0, 0, 0, 0
             self._check(range(self._first, step + 1), is_last)
         elif not step % _EARLY_PERIOD:
             self._check_early(range(self._first, step + 1), is_last)
+        if restarts:
+            self._restart_rules_of_dynamics()
+
+    def _drop_if_skipped(self, step: int) -> None:
+        """Keep a bad batch that was not trained on from looking like a fault of the training."""
+        own = list(itertools.takewhile(lambda r: r.step >= step, reversed(self._metrics)))[::-1]
+        if not any(record.step == step and SKIPPED in record.names for record in own):
+            return
+        self._metrics[-len(own) :] = [
+            record
+            for record in own
+            if record.step > step
+            or not (training_losses(record.names) or GRAD_NORM in record.names)
+        ]
+        if self._rows and np.frombuffer(self._rows[-1], ROW)["step"][:1].tolist() == [step]:
+            self._rows[-1] = b""
+
+    def _restart_rules_of_dynamics(self) -> None:
+        """After a rewind these rules' baselines are out of date, and a relapse is a new fault."""
+        for rule in {*self._checkers, *self._early_rules}:
+            if rule.kind in OF_DYNAMICS and type(rule) in BUILT_IN_RULES:
+                settings = {name: getattr(rule, name) for name in rule.default_settings()}
+                rule.__dict__ = vars(type(rule)(**settings))
 
     @ignore_float_errors
     def _check_early(self, span: range, is_last: bool) -> None:
@@ -205,13 +242,13 @@ class RuleRunner:
                 list[UnitActivity](),
                 self._facts[facts:],
             )
-            block = Block(span[steps:], rows, self._columns, *records, self._progress, is_last)
+            block = Block(span[steps:], rows, self._columns, *records, self.progress, is_last)
             self._call_rules(rules, methodcaller("check", block))
 
     def _check(self, span: range, is_last: bool) -> None:
         rows = np.frombuffer(b"".join(self._rows), ROW)
         records = BlockMetrics(self._metrics), self._units, self._facts
-        block = Block(span, rows, self._columns, *records, self._progress, is_last)
+        block = Block(span, rows, self._columns, *records, self.progress, is_last)
         block.timings = self._timings_of_training()
         self._facts = []
         self._timings = []
@@ -228,7 +265,7 @@ class RuleRunner:
 
     @ignore_float_errors
     def _check_block(self, block: Block) -> None:
-        self._progress.update(block)
+        self.progress.update(block)
         if self._causes.has_seen_nonfinite and (block.stats("weight").nans[-1:] > 0).any():
             self._causes.extend_nonfinite_range(block.last)
         self._call_rules(self._checkers, methodcaller("check", block))
@@ -248,6 +285,7 @@ class RuleRunner:
             except Exception as error:
                 self._disable(rule, error)
         if found:
+            self.alarms_of_dynamics += (f for f in found if f.is_alarm and f.kind in OF_DYNAMICS)
             self._causes.submit(found)
 
     def _disable(self, rule: Rule, error: Exception) -> None:

@@ -106,7 +106,11 @@ function lossCharts() {
       absent.parentElement?.toggleAttribute("hidden", report.losses.length > 0);
       zoom.sync();
       const findings = report.findings.slice(0, MOST_FINDINGS);
-      const marks = findings.map(({ step, severity, kind }) => ({ step, severity, label: kind }));
+      const marks = findings.map(({ step, severity, kind }) => ({
+        step,
+        severity: kind === "recovery" ? kind : severity,
+        label: kind,
+      }));
       /** @param {{step: number}} mark */
       const onPickMark = (mark) => {
         const finding = findings.find(({ step }) => step === mark.step);

@@ -1,0 +1,1 @@
+"""Carries out `on_fault="recover"`: skips bad batches, restores snapshots and lowers the rate."""

@@ -1,0 +1,75 @@
+"""Decides whether a step's loss or gradient norm is far outside the recent range."""
+
+import math
+import statistics
+
+from tensorvitals.rules.loss_spike import LossBaseline, LossSpike
+
+MISSING = -math.inf  # a value that was not seen, and that loses every maximum over ranks
+_WARM_UP_VALUES = 12
+_NORM_FACTOR = 20  # over the largest recent norm
+_FADING = 0.998  # of the largest values, at each step
+
+
+class RecentRange:
+    """The range of the losses and gradient norms in the steps that were applied.
+
+    The limit for the loss is that of the `loss_spike` rule, so that a healthy run is left alone.
+    """
+
+    def __init__(self, sigmas: float) -> None:
+        self._sigmas = sigmas
+        self._loss = LossBaseline()
+        self._largest_rise = 0.0
+        self._early_norms: list[float] = []
+        self._largest_norm = 0.0
+        self._least_norm = 0.0  # a converged model may still meet a batch that it gets wrong
+
+    @property
+    def level(self) -> float:
+        """The usual loss, or `MISSING`."""
+        if self._loss.count < _WARM_UP_VALUES:
+            return max(self._loss.latest, default=MISSING)
+        return self._loss.level
+
+    @property
+    def noise(self) -> float:
+        return self._loss.noise()
+
+    def add(self, loss: float, norm: float) -> None:
+        if loss and abs(loss) < 1e150:  # a loss of 0 is a step without signal
+            self._largest_rise = max(self._largest_rise * _FADING, self._loss.update(loss))
+        if norm > 0:
+            self._largest_norm = max(self._largest_norm * _FADING, norm)
+            if len(self._early_norms) < _WARM_UP_VALUES:
+                self._early_norms.append(norm)
+                self._least_norm = statistics.median(self._early_norms)
+
+    def loss_limit(self, strictness: float = 1.0) -> float:
+        """Return the highest loss that is no outlier."""
+        loss = self._loss
+        if loss.count < _WARM_UP_VALUES:
+            return math.inf
+        rise = max(
+            self._sigmas * loss.noise() * (1 + 10 / loss.count),
+            LossSpike.rise * max(abs(loss.level), loss.first),
+            2 * self._largest_rise,
+        )
+        return loss.level + rise / strictness
+
+    def norm_limit(self, strictness: float = 1.0) -> float:
+        """Return the highest gradient norm that is no outlier."""
+        if len(self._early_norms) < _WARM_UP_VALUES:
+            return math.inf
+        return _NORM_FACTOR * max(self._largest_norm, self._least_norm) / strictness
+
+    def is_rising(self, norm: float) -> bool:
+        """Return whether a gradient norm is well above all recent ones, outlier or not."""
+        return norm > 1.5 * max(self._largest_norm, self._least_norm) > 0
+
+    def is_typical(self, loss: float, norm: float) -> bool:
+        """Return whether a step is well within the range, however few values that has."""
+        highest = self.loss_limit(2)
+        if highest == math.inf and self.level != MISSING:
+            highest = self.level + abs(self.level) / 2
+        return loss <= highest and norm <= self.norm_limit(2)

@@ -1,0 +1,409 @@
+import math
+import re
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from crossing import slow
+from exact import same_bits
+from torch import nn
+from torch.optim import lr_scheduler
+
+import tensorvitals as vitals
+from tensorvitals.capture import watcher
+from tensorvitals.core.utils.console import VitalsWarning
+from tensorvitals.debugging.recovery import snapshot
+from tensorvitals.debugging.recovery.storage import Storage
+
+OPTIMIZERS = {
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.03, momentum=0.9),
+    "adam": lambda weights: torch.optim.Adam(weights, 0.01),
+}
+
+
+class Training:
+    """A regression whose batch depends on the step alone. `fault` may change the targets."""
+
+    def __init__(self, optimizer="sgd", fault=lambda training, step, y: y, scaled=False):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+        self.optimizer = OPTIMIZERS[optimizer](self.model.parameters())
+        self.scaler = torch.amp.GradScaler("cpu", 1024, growth_interval=7, enabled=scaled)
+        self.fault = fault
+        self.losses = []
+        self.states = {}
+
+    def loss(self, step):
+        x = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
+        y = self.fault(self, step, x.sum(1, keepdim=True))
+        return F.mse_loss(self.model(x), y)
+
+    def train(self, steps, after_step=lambda: None):
+        for step in steps:
+            self.optimizer.zero_grad()
+            self.scaler.scale(loss := self.loss(step)).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            after_step()
+            self.losses.append(loss.item())
+            self.states[step + 1] = self.state()
+        return self
+
+    def state(self):
+        held = self.optimizer.state_dict()["state"].values()
+        tensors = [*self.model.state_dict().values(), *(t for one in held for t in one.values())]
+        return [tensor.clone() for tensor in tensors]
+
+    def watch(self, recovery=None, **options):
+        quick = {"audit": False, "incidents": False, "system": False, "every": 8}
+        on_fault = vitals.Recovery(**{"snapshot_every": 10} | (recovery or {}))
+        return vitals.watch(self.model, self.optimizer, on_fault=on_fault, **quick | options)
+
+
+def is_same(one, other):
+    return len(one) == len(other) and all(map(same_bits, one, other))
+
+
+def shifted(steps, by=30.0):
+    return lambda training, step, y: y + by if step in steps else y
+
+
+def damaged(steps, by=50.0):
+    def fault(training, step, y):
+        if step in steps:
+            training.model[3].weight.data.mul_(by)
+        return y
+
+    return fault
+
+
+def actions(run):
+    found = sorted((f for f in run.findings if f.kind == "recovery"), key=lambda f: f.step)
+    return [(finding.step, finding.cause) for finding in found]
+
+
+def restored_step(run):
+    [message] = [finding.message for finding in run.findings if finding.cause == "restore"]
+    return int(re.search(r"state of step (\d+)", message)[1])
+
+
+def alarm_kinds(run):
+    return {finding.kind for finding in run.findings if finding.is_alarm}
+
+
+def test_a_healthy_run_keeps_every_bit_and_its_parameter_groups():
+    bare = Training("adam").train(range(60))
+    watched = Training("adam")
+    with watched.watch() as run:
+        watched.train(range(60))
+    assert is_same(watched.state(), bare.state())
+    assert (
+        watched.optimizer.state_dict()["param_groups"]
+        == (bare.optimizer.state_dict()["param_groups"])
+    )
+    assert not alarm_kinds(run)
+
+
+@pytest.mark.slow
+def test_no_other_action_imports_the_recovery():
+    script = """if True:
+        import sys, torch, tensorvitals as vitals
+        model = torch.nn.Linear(1, 1)
+        vitals.watch(model, torch.optim.SGD(model.parameters()), on_fault="skip").close()
+        assert not [name for name in sys.modules if "debugging.recovery" in name]"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("by", "on_device"), [(30.0, False), (math.nan, False), slow(30.0, True), slow(math.inf, True)]
+)
+def test_a_long_corrupt_stretch_gives_the_run_that_never_met_it(by, on_device, capsys):
+    bad = [*range(40, 65), 70]
+    twin = Training().train(step for step in range(80) if step not in bad)
+    watched = Training(fault=shifted(bad, by))
+    with mock.patch.object(watcher, "is_remote", return_value=on_device), watched.watch() as run:
+        watched.train(range(80))
+    assert is_same(watched.state(), twin.state())
+    [finding] = [f for f in vitals.check(run.path) if f.kind == "recovery"]
+    assert finding.message.startswith("Recovery skipped 26 steps: 40–64, 70\n")
+    assert capsys.readouterr().err.count("Recovery skipped") == 1
+    assert alarm_kinds(run) == {"recovery", "loss_spike" if math.isfinite(by) else "nonfinite"}
+
+
+@pytest.mark.parametrize("is_clipped", [False, True])
+def test_a_huge_gradient_is_skipped_unless_the_loop_has_clipped_it(is_clipped):
+    training = Training()
+    with training.watch() as run:
+        training.train(range(30))
+        training.optimizer.zero_grad()
+        loss = training.loss(30)
+        (loss + 1e4 * (loss - loss.detach())).backward()
+        nn.utils.clip_grad_norm_(training.model.parameters(), 1.0 if is_clipped else math.inf)
+        training.optimizer.step()
+    assert actions(run) == ([] if is_clipped else [(30, "skip")])
+
+
+def test_a_short_last_group_of_micro_batches_is_no_outlier():
+    training = Training()
+    training.optimizer.param_groups[0]["lr"] = 1e-5
+    with training.watch() as run:
+        for step, count in enumerate([8] * 20 + [1, 8]):
+            training.optimizer.zero_grad()
+            for _ in range(count):
+                (training.loss(step % 2) / count).backward()
+            training.optimizer.step()
+    assert not actions(run)
+
+
+def test_changed_data_is_trained_on_after_the_limit():
+    training = Training(fault=shifted(range(40, 999), 6.0))
+    with training.watch({"max_skips": 15}) as run:
+        training.train(range(130))
+    assert actions(run) == [(40, "skip"), (55, "accept")]
+    assert max(training.losses[-10:]) < 2  # the targets' variance is 4
+
+
+def test_a_new_part_of_the_data_is_not_skipped_for_ever():
+    training = Training(fault=shifted(range(30, 999, 2), 6.0))
+    with training.watch({"max_skips": 4}) as run:
+        training.train(range(60))
+    assert actions(run) == [(30, "skip"), (50, "accept")]
+
+
+def test_endless_nan_raises_at_the_limit_with_the_weights_from_before():
+    training = Training(fault=shifted(range(20, 999), math.nan))
+    with (
+        pytest.raises(vitals.FaultError, match="15 steps in a row"),
+        training.watch({"max_skips": 15}) as run,
+    ):
+        training.train(range(99))
+    assert run.step == 35
+    assert is_same(training.state(), training.states[20])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "by", "step", "on_disk"),
+    [
+        ("adam", 50.0, 59, False),
+        ("sgd", math.nan, 55, True),
+        slow("sgd", 50.0, 59, False),
+        slow("adam", math.nan, 55, False),
+    ],
+)
+def test_damaged_weights_are_replaced_by_an_earlier_state(optimizer, by, step, on_disk, tmp_path):
+    training = Training(optimizer, damaged([55], by))
+    folder = tmp_path / "snapshots" if on_disk else None
+    with training.watch({"folder": folder}, every=1) as run:
+        training.train(range(100))
+        assert not on_disk or not any(folder.iterdir())
+    assert actions(run)[-1] == (step, "restore")
+    restored = restored_step(run)
+    assert 25 <= restored <= 45
+    assert is_same(training.states[step + 1], training.states[restored])
+    assert max(training.losses[-10:]) < 2  # the targets' variance is 4
+    assert alarm_kinds(run) <= {"recovery", "loss_spike", "nonfinite", "activation_growth"}
+    assert [f.step for f in run.findings if f.kind == "loss_spike"] in ([], [55])
+
+
+def test_the_first_snapshot_has_no_optimizer_state():
+    training = Training("adam", damaged([3], math.nan))
+    initial = [weight.clone() for weight in training.model.parameters()]
+    with training.watch():
+        training.train(range(4))
+    assert is_same([w.detach() for w in training.model.parameters()], [w.detach() for w in initial])
+    assert not training.optimizer.state
+
+
+def test_the_loss_scale_outlasts_bad_batches_and_is_restored():
+    scales = {}
+
+    def fault(training, step, y):
+        hook = training.model.register_forward_hook(
+            lambda *_: scales.update({step: training.scaler.get_scale()}) or hook.remove()
+        )
+        return shifted(range(20, 40), math.nan)(
+            training, step, damaged([55], math.nan)(training, step, y)
+        )
+
+    training = Training(fault=fault, scaled=True)
+    with training.watch() as run:
+        training.train(range(58))
+    assert scales[40] == scales[20] > 1024
+    assert actions(run)[-1] == (55, "restore")
+    assert scales[56] == scales[41] < scales[55]
+
+
+def by_hand(optimizer):
+    return mock.Mock(step=lambda: optimizer.param_groups[0].update(lr=0.02))
+
+
+SCHEDULERS = {
+    "chainable": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.99),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 99),
+    "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.9, patience=2),
+    "by hand": by_hand,
+}
+
+
+def applied_rate(training, step):
+    """Measure the rate from a step of SGD: it is the update over the momentum."""
+    weight = training.model[0].weight
+    before = weight.detach().clone()
+    training.train([step])
+    momentum = training.optimizer.state[weight]["momentum_buffer"]
+    return ((before - weight).norm() / momentum.norm()).item()
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_second_rewind_lowers_the_rate_on_top_of_the_scheduler(name):
+    def train(training):
+        scheduler = SCHEDULERS[name](training.optimizer)
+        training.train(range(15), lambda: scheduler.step(*[1.0] * (name == "plateau")))
+        return training.optimizer.param_groups[0]["lr"]
+
+    training = Training(fault=damaged([3, 6], math.nan))
+    with training.watch() as run:
+        rate = train(training)
+        assert rate == train(Training())
+        assert applied_rate(training, 15) == pytest.approx(0.3 * rate, rel=1e-3)
+    assert alarm_kinds(run) == {"nonfinite", "recovery"}
+
+
+@pytest.mark.parametrize("how", ["same folder", "checkpoint", "switched off"])
+def test_the_factor_survives_a_resume(how):
+    first = Training(fault=damaged([3, 6], math.nan))
+    with first.watch(name="a"):
+        first.train(range(9))
+    second = Training()
+    if how != "same folder":
+        torch.save(first.optimizer.state_dict(), "optimizer.pt")
+        second.optimizer.load_state_dict(torch.load("optimizer.pt", weights_only=True))
+    place = {"name": "a", "resume": True, "step": 2} if how == "same folder" else {}
+    with second.watch({"rate_factor": 1} if how == "switched off" else {}, **place):
+        factor = 1 if how == "switched off" else 0.3
+        assert applied_rate(second, 2) == pytest.approx(factor * 0.03, rel=1e-3)
+
+
+def test_it_gives_up_after_the_stated_attempts():
+    training = Training(fault=damaged(range(3, 99, 3), math.nan))
+    with (
+        pytest.raises(vitals.FaultError, match="after 2 attempts"),
+        training.watch({"max_attempts": 2}) as run,
+    ):
+        training.train(range(30))
+    assert run.step == 9
+
+
+def test_a_rate_that_is_too_high_is_lowered_until_the_run_learns():
+    training = Training()
+    training.optimizer.param_groups[0]["lr"] = 2.0
+    with training.watch(every=1) as run:
+        training.train(range(150))
+    assert max(training.losses[-10:]) < 2  # the targets' variance is 4
+    assert vitals.load(run.path).metrics("optimizer/rate_factor")["value"][-1].as_py() < 0.3
+
+
+def test_nothing_from_before_the_users_own_load_is_restored():
+    training = Training(fault=damaged([33], math.nan))
+    loaded = Training("adam").train(range(5)).model
+    with training.watch():
+        training.train(range(30))
+        training.model.load_state_dict(loaded.state_dict())
+        training.train(range(30, 34))
+    assert same_bits(training.model[0].weight.detach(), loaded[0].weight.detach())
+
+
+def test_frozen_weights_are_not_copied_and_close_frees_the_rest():
+    training = Training()
+    training.model[0].register_parameter("table", nn.Parameter(torch.ones(10**5), False))
+    training.optimizer.add_param_group({"params": [training.model[0].table]})
+    buffers = []
+    allocate = Storage._allocate
+
+    def tracked(*args):
+        buffer = allocate(*args)
+        buffers.append((len(buffer), torch.utils.weak.TensorWeakRef(buffer)))
+        return buffer
+
+    with mock.patch.object(Storage, "_allocate", tracked), training.watch({"snapshot_every": 2}):
+        training.train(range(40))
+        assert 2 <= sum(ref() is not None for _, ref in buffers) <= 5
+    assert max(size for size, _ in buffers) < 4000
+    assert all(ref() is None for _, ref in buffers)
+
+
+def test_a_model_over_the_budget_costs_one_warning_and_is_still_guarded():
+    training = Training(fault=shifted([25]))
+    with (
+        pytest.warns(VitalsWarning, match="do not fit") as warned,
+        training.watch({"max_bytes": 1000}) as run,
+    ):
+        training.train(range(30))
+    assert len(warned) == 1
+    assert actions(run) == [(25, "skip")]
+
+
+def test_a_healthy_snapshot_is_kept_while_the_loss_creeps_up():
+    def fault(training, step, y):
+        if step == 100:
+            training.model[3].weight.data.fill_(math.nan)
+        signs = torch.arange(len(y))[:, None] % 2 * 2 - 1
+        return y + signs * max(step - 45, 0) / 25
+
+    training = Training(fault=fault)
+    with (
+        mock.patch.object(snapshot.TrainingState, "size", return_value=4096),
+        training.watch({"max_bytes": 2 * 4096}, rules=()) as run,
+    ):
+        training.train(range(101))
+    assert restored_step(run) <= 70  # the two latest snapshots are of steps 90 and 100
+
+
+def test_in_rl_only_nan_is_skipped():
+    training = Training(fault=lambda _, step, y: y + {25: 3000, 28: math.nan}.get(step, 0))
+    training.optimizer.param_groups[0]["lr"] = 1e-8
+    with training.watch() as run:
+        training.train(range(30), lambda: run.log(reward=1.0))
+    assert actions(run) == [(28, "skip")]
+
+
+def test_a_spike_of_two_opposed_losses_is_left_alone():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"d": nn.Linear(2, 1), "g": nn.Linear(2, 2)})
+    optimizers = [torch.optim.SGD(part.parameters(), 1e-4) for part in model.values()]
+    with vitals.watch(model, optimizers, on_fault="recover", audit=False, system=False) as run:
+        for step in range(30):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+                (model.d(model.g(torch.ones(2))) - 99 * (step == 25)).square().sum().backward()
+                optimizer.step()
+    assert not actions(run)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_skips": 0}, {"rate_factor": 2}, {"sigmas": "6"}, {"folder": 3}, {"snapshot_every": 0.5}],
+)
+def test_a_wrong_setting_is_refused(settings):
+    with pytest.raises(vitals.UsageError, match=next(iter(settings))):
+        vitals.Recovery(**settings)
+
+
+def test_recovery_needs_the_optimizer_and_a_reading_before_the_update():
+    training = Training()
+    with pytest.raises(vitals.UsageError, match="needs the optimizer"):
+        vitals.watch(training.model, on_fault="recover")
+    with pytest.raises(vitals.UsageError, match='"recover" must know'):
+        training.watch(defer=True)
+
+
+def test_plain_skips_print_their_steps_once(capsys):
+    training = Training(fault=shifted([2, 4, 5, 6, 9], math.nan))
+    with vitals.watch(training.model, training.optimizer, on_fault="skip", incidents=False):
+        training.train(range(11))
+    said = capsys.readouterr().err
+    assert said.count("is skipped") == 1
+    assert "skipped 5 steps: 2, 4–6, 9." in said
