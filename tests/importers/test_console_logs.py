@@ -221,6 +221,16 @@ LAYOUTS = {
         "box_loss",
         None,
     ),
+    "Trainer on two nodes": (
+        printed(bar("{n}/60") + "\n{{'loss': {x}, 'grad_norm': 1.5, 'epoch': {part}}}" * 2),
+        "loss",
+        None,
+    ),
+    "sentences": (
+        printed("Average loss at step {n}: {x}", "Val loss is {v}"),
+        "Average loss",
+        "Val loss",
+    ),
     "a heading": (
         printed("mode=train step={n} loss=tensor({x}, device='cuda:0')", "Validation\nloss: {v}"),
         "loss",
@@ -271,11 +281,40 @@ def test_a_growing_log_is_followed_without_its_half_written_value(tmp_path):
     assert opened.current().rows("metrics")["value"].to_pylist() == [2.5, 2.25, 1.25]
 
 
+def test_a_last_line_with_no_end_is_read_if_it_has_all_its_digits():
+    text = "\n".join(f"step {step} loss {1 / step:.4f}" for step in range(1, 17))
+    assert series(read(text), "loss")[-1] == (16, 0.0625)
+    assert series(read(text[:-1]), "loss")[-1] == (15, 0.0667)
+
+
+def test_json_decides_the_format_only_if_most_lines_are_json(tmp_path):
+    path = tmp_path / "log.txt"
+    path.write_text('{"seed": 1}\n{"lr": 0.1}\n' + each("step {n} loss {x}".format))
+    assert open_reader(path).imported_from == "console output"
+    path.write_text("Starting\n" + each('{{"step": {n}, "loss": {x}}}'.format))
+    assert open_reader(path, warn=False).imported_from == "JSON Lines"
+
+
 def test_nan_and_inf_are_values():
     words = ["1.5", "nan", "-inf", "NaN", "INF"]
     log = read("".join(f"step {i} loss {word} lr 0.1\n" for i, word in enumerate(words)))
     assert repr([x for _, x in series(log, "loss")]) == repr(list(map(float, words)))
     assert not any(math.isnan(x) for _, x in series(log, "lr"))
+
+
+def test_a_nan_that_stopped_the_script_is_kept():
+    log = read(each("step {n} loss: {x}".format) + "Loss is nan, stopping training\n")
+    assert repr(series(log, "Loss")) == "[(60, nan)]"
+
+
+def test_an_evaluation_that_repeats_its_value_is_kept():
+    log = read(each("Epoch {n}/60\n1/1 [======] - loss: {x} - val_loss: nan".format))
+    assert len(series(log, "val_loss")) == 6
+
+
+def test_lists_and_numbered_names_give_no_value():
+    log = read(each("step {n} loss {x} | lr=[0.1, 0.2] | top 1: 0.5 | wd=[0.3]".format))
+    assert log.names == ["loss", "wd"]
 
 
 def test_ranks_that_differ_stay_apart():
@@ -313,8 +352,9 @@ def test_secrets_do_not_become_names_or_values():
         "epoch: 10\nlr: 0.1\n" + each("head{n}:\n  loss_weight: {x}".format),
         "rows = [\n" + each('    {{"step": {n}, "loss": {x}}},'.format) + "]\n",
         each('10.0.0.{n} - - [01/Mar/2025:10:00:07] "GET /loss HTTP/1.1" 200 {n}'.format),
+        "sizes = [\n    1,\n]\n" + SOURCE,
     ],
-    ids=["source", "prose", "config", "data in source", "server log"],
+    ids=["source", "prose", "config", "data in source", "server log", "numbers in source"],
 )
 def test_text_that_is_no_log_is_refused(tmp_path, text):
     (tmp_path / "notes.txt").write_text(text)

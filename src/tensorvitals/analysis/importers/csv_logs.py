@@ -18,6 +18,7 @@ from tensorvitals.core.metric_roles import is_loss
 
 Row = tuple[int, list[str]]  # a line number, and the cells
 
+_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SEARCH = 60
 _CELLS_TO_COMPARE = 20
@@ -37,10 +38,12 @@ class Header(NamedTuple):
 
 
 def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
-    if (header := find_header(text)) is None:
+    header = find_header(text)
+    if header is None or (path.suffix.lower() not in _SUFFIXES and _is_mostly_text(text, header)):
         raise ReadError(
             f"{path} is not a training log: it has no row of column names with numbers under it, "
-            f"such as step,loss, and no value that is printed at several steps. Give {FORMATS}."
+            "such as step,loss, and no value that is printed at several steps. If it has only "
+            f"just begun, try again later. Otherwise give {FORMATS}."
         )
     try:
         rows = [row for row in rows_of(text, header.delimiter) if row[0] > header.line]
@@ -85,6 +88,14 @@ def read(path: Path, text: str, on_damage: Callable[[str], None]) -> Log:
     log = table.to_log()
     log.remarks |= remarks
     return log
+
+
+def _is_mostly_text(text: str, header: Header) -> bool:
+    """Return whether the header is a chance match in source code, prose or a config."""
+    lines = text[: 2**20].split("\n")[header.line :]
+    rows = [line.split(header.delimiter) for line in lines if line.strip() and line[0] != "#"]
+    rows = [[cell.strip('" ') for cell in row] for row in rows[:_ROWS_TO_SEARCH]]
+    return sum(map(_has_number, rows)) < (len(rows) - 1) / 2
 
 
 def last_number_may_be_cut(

@@ -19,6 +19,7 @@ CONSOLE_SUFFIXES = (".log", ".out", ".txt")
 _JSON = re.compile(r'(\s*(#|//).*\n)*\s*(\{|\[\s*[\[\]{"\d/])')
 _KEY = re.compile(r'"([^"\n]+)"\s*:')
 _TRAINING_WORD = re.compile(r"loss|epoch|step|iter|reward", re.IGNORECASE)
+_MOST = 0.6
 _PEEK_BYTES = 2**15
 _CONSOLE_PEEK_BYTES = 2**18  # a config, or the script itself, may come first
 
@@ -91,14 +92,20 @@ def read(
 def _read_text(path: Path, text: str, on_damage: Callable[[str], None]) -> tuple[str, Log]:
     """Read a table if the text plainly is one, and else console output if it has any series."""
     start = _JSON.match(text)
-    header = None if start else csv_logs.find_header(text)
-    if start:
-        is_table = path.suffix.lower() == ".json" or json_logs.is_lines(text[start.start(3) :])
+    suffix = path.suffix.lower()
+    lines = text[:_CONSOLE_PEEK_BYTES].strip().split("\n")
+    objects = [line for line in map(str.strip, lines) if line[:2] == '{"' and line[-1] == "}"]
+    if len(objects) > _MOST * sum(map(bool, lines)):
+        is_table = True
+        if not start:  # a title or a message comes first
+            return "JSON Lines", json_logs.read_lines(path, text, on_damage).to_log()
+    elif start:
+        is_table = suffix in (".json", *json_logs.LINES_SUFFIXES)
     else:
+        # A script may print a table of its own, or begin with a line that resembles a header.
+        header = None if suffix in CONSOLE_SUFFIXES else csv_logs.find_header(text)
         is_table = header is not None and any(map(is_axis, header.names))
-    # A script may print a table of its own, or begin with a line that resembles a header.
-    is_printed = path.suffix.lower() in CONSOLE_SUFFIXES and not start
-    if (is_printed or not is_table) and (log := console_output.read(text)) is not None:
+    if not is_table and (log := console_output.read(text)) is not None:
         return "console output", log
     if not start:
         return "CSV", csv_logs.read(path, text, on_damage)

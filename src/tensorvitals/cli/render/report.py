@@ -95,8 +95,6 @@ def _losses(report: Report, page: Page) -> list[Text]:
         if loss.nonfinite:
             facts.append(plain(f"! {loss.nonfinite:,} not finite", "red"))
         lines += page.wrap(Text("   ").join([_name(loss.name), *facts]), 2)
-    if report.read_as:
-        lines += page.wrap(plain(report.read_as, "dim"), 2)
         if len(loss.curve) > 1:
             lines.append(_sparkline(loss.curve))
     return lines

@@ -33,19 +33,28 @@ _CLOCK = re.compile(
     r"(?<![\w.])(?:\d\d/\d\d(?:/\d{2,4})? )?\d{1,4}:\d\d(?::\d\d)?(?:[.,]\d+)?(?!\d)"
 )
 _BAR = re.compile(r"(?<!\d)\d{1,3}% ?\|[^|]{0,400}\||[━─█╸╺]+|\[[=>. ]{5,200}\]")
-_RANK = re.compile(r"(?i:\b(?:rank|default)[ _:=]{0,2}(\d{1,5})\b)|^ *\[?(\d{1,4})[:\]]:? (?=\D)")
+_RANK = re.compile(r"\b(?:rank|default)[ _:=]{0,2}(\d{1,5})\b(?!\.\d)", re.IGNORECASE)
+_TASK = re.compile(r" *\[?(\d{1,4})[:\]]:? (?=\D)")  # as `srun --label` writes it
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG|WARNING|WARN)\b")
 _CODE = re.compile(
     r"""\s*(?:\#\s|//|>>>|["'][^"']*["']:|(?:def|assert|return|if|elif|for|while)\s"""
     r"|(?!(?i:epoch|iter|step))[\w.]+\(|[\w.]+ ?= ?[\w.]*[({\[])"
 )
-# Ways to write the epoch without naming it: "[3, 200]", "[3/9][200/500]" and "Train: 3 [200/500]".
-_UNNAMED_EPOCH = (
+# Other ways to give a position: "[3, 200]", "[3/9][200/500]", "Train: 3 [200/500]", "Epoch(val)"
+# and "loss at step 200: 0.5".
+_REWRITES = (
     (re.compile(r"^\[(\d+), +(\d+)\]"), r"epoch \1 batch \2"),
     (re.compile(r"^\[(\d+/\d+)\] ?(?=\[ *\d+/)"), r"epoch \1 "),
     (re.compile(r"\b(Train|Training): (?=\d+ \[ *\d+/)"), r"\1 | epoch "),
+    (re.compile(r"\b(Epoch|Iter)\((train|val|test)\)"), r"\2 | \1"),
+    (
+        re.compile(
+            r"^([A-Za-z ]{1,40}) (?:at|after) ((?:step|epoch|iteration) \d+) ?[:=](?= ?[-\dn])"
+        ),
+        r"\2 | \1:",
+    ),
 )
-_AXIS_WITH_SPLIT = re.compile(r"\b(Epoch|Iter)\((train|val|test)\)")
+_MORE_NUMBERS = re.compile(r" ?[:=] ?-?\d")  # as after the 1 of "top 1: 0.75"
 _NUMBER = re.compile(
     r"""(?<![^\s:=(\[|,'"])
     (?P<number>[-+]?(?:
@@ -68,7 +77,7 @@ _SPLIT_WORD = re.compile(
     r"|(?P<val>val|valid(?:ation|ate|ating)?|eval(?:uation|uate|uating)?|dev))(?![\w/-]|\.\w)",
     re.IGNORECASE,
 )
-_AXIS_PREFIX = re.compile(r"^(?:train(?:er|ing)?|val(?:id)?|eval|test|time|current)[_/]")
+_AXIS_PREFIX = re.compile(r"^(?:train(?:er|ing)?|val(?:id)?|eval|test|time|misc|current)[_/]")
 
 
 class Value(NamedTuple):
@@ -77,6 +86,7 @@ class Value(NamedTuple):
     number: float
     unit: str = ""
     mean: float | None = None
+    precision: int = 0  # the characters after the decimal point
 
 
 class Count(NamedTuple):
@@ -102,6 +112,10 @@ class Line:
     is_bar: bool = False
 
     @property
+    def has_position(self) -> bool:
+        return self.count is not None or self.epoch is not None
+
+    @property
     def is_validation(self) -> bool:
         """Whether the line reports an evaluation and no training loss."""
         losses = list(filter(is_loss, self.values))
@@ -124,7 +138,8 @@ def parse_line(text: str) -> Line:
     line = Line()
     if _CODE.match(text) or text.endswith(("},", "),")):
         return line
-    text = _remove_decoration(text, line)
+    task = _TASK.match(text)
+    text = _remove_decoration(text[task.end() :] if task else text, line)
     split = ""
     last_own_split = None
     end = 0
@@ -152,6 +167,8 @@ def parse_line(text: str) -> Line:
             line.values[name] = value
     for name in line.unclear:
         line.values.pop(name, None)
+    if task and line.has_position:  # or else the number may be a step
+        line.rank = line.rank or int(task[1])
     if not end and len(text.split()) <= _MAX_WORDS:  # a heading
         line.split = _split_of(text) or ""
     return line
@@ -163,13 +180,13 @@ def _remove_decoration(text: str, line: Line) -> str:
         line.time = cells.parse_time(date[0].replace(",", "."))
         text = _DATE.sub("|", text)
     if (rank := _RANK.search(text)) is not None:
-        line.rank = int(rank[1] or rank[2])
+        line.rank = int(rank[1])
         text = f"{text[: rank.start()]}|{text[rank.end() :]}"
     text, bars = _BAR.subn(" || ", text)
     line.is_bar = bars > 0
-    text = _AXIS_WITH_SPLIT.sub(r"\2 | \1", _LEVEL.sub("|", _CLOCK.sub("|", text)))
-    for pattern, named in _UNNAMED_EPOCH:
-        text = pattern.sub(named, text)
+    text = _LEVEL.sub("|", _CLOCK.sub("|", text))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
     return text
 
 
@@ -193,11 +210,13 @@ def _value_of(name: str, match: re.Match[str]) -> Value | None:
     text = match["number"]
     unit = match["unit"].strip()
     may_be_decimal_comma = "," in text and "." not in text and is_loss(name)
-    if match["total"] or may_be_decimal_comma or not _UNIT.fullmatch(unit):
+    line = match.string
+    is_in_list = line[match.start() - 1] == "[" and not line.startswith("]", match.end())
+    has_more = match["total"] or is_in_list or _MORE_NUMBERS.match(line, match.end())
+    if has_more or may_be_decimal_comma or not _UNIT.fullmatch(unit):
         return None
-    return Value(
-        float(text.replace(",", "")), unit, float(match["mean"]) if match["mean"] else None
-    )
+    mean = float(match["mean"]) if match["mean"] else None
+    return Value(float(text.replace(",", "")), unit, mean, len(text.partition(".")[2]))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -206,6 +225,7 @@ def _label_of(gap: str) -> _Label:
     name, rest = _last_name(gap)
     if " " in name:  # its first word may be the value of a secret setting
         name, rest = _last_name(redact_text(f"{gap}0")[:-1])
+    name = name.removesuffix(" is")
     words = name.lower().split()
     axis = _AXIS_PREFIX.sub("", words[-1]) if words else ""
     if words[-2:] == ["global", "step"]:
@@ -222,7 +242,7 @@ def _label_of(gap: str) -> _Label:
 
 def _last_name(gap: str) -> tuple[str, str]:
     """Return the name that a text ends with, and the text before it."""
-    match = _REVERSED_NAME.match(gap.rstrip(" ")[::-1] if "[" in gap[-9:] else gap[::-1])
+    match = _REVERSED_NAME.match(gap.rstrip(" ")[::-1])
     if match is None or match["sign"] == "|":
         return "", gap
     name = match["name"][::-1]

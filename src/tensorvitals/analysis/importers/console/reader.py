@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from tensorvitals.core.secrets.redact import redact_config, redact_name
 Shape = tuple[tuple[Hashable, ...], tuple[str, ...]]  # how a line gives its position, and its names
 
 _RESULT_WORDS = {"reward", "rew", "return", "acc", "accuracy", "ppl", "perplexity", "cost", "mse"}
-_SETTING_WORDS = {"weight", "coef", "coeff", "factor", "every", "lambda"}
+_SETTING_WORDS = {"weight", "weights", "coef", "coeff", "factor", "every", "lambda"}
 _ENOUGH_STEPS = 5  # for a series that has no printed step, or is no result of training
+_LINES_TO_COMPARE = 8
 
-_OTHER_LINES = "also printed in another kind of line, such as a summary, which is left out"
+_OTHER_LINES = "left out where it is printed in another kind of line, such as a summary"
 _UNCLEAR = "left out where the number or its unit is ambiguous"
 _CUT = "the last line has no line end and may be cut off, so its last value is left out"
 
@@ -37,9 +38,7 @@ def read(text: str) -> Log | None:
     main = max(counts, key=lambda name: (_is_result(name), not is_validation(name), counts[name]))
     steps, source = find_steps(lines, main)
     names, points = _points(lines, steps)
-    has_position = any(
-        line.count or line.epoch is not None for line in lines if main in line.values
-    )
+    has_position = any(line.has_position for line in lines if main in line.values)
     own = points.take(points.code == (names.index(main) if main in names else -1))
     if has_position:
         is_log = len(set(own.step)) >= (2 if _is_result(main) else _ENOUGH_STEPS)
@@ -58,45 +57,48 @@ def _parse(text: str) -> list[Line]:
     """Return the lines that have values or a position. A heading marks the line under it."""
     lines = []
     heading = ""
+    last = Line()
     for line in map(parse_line, clean_lines(text)):
-        has_position = line.count is not None or line.epoch is not None
-        if heading and not has_position:
-            line.values = {
-                name if is_validation(name) or "train" in words_of(name) else f"{heading}/{name}": v
-                for name, v in line.values.items()
-            }
-        heading = "" if line.values or has_position else line.split
-        if line.values or line.unclear or has_position:
+        if heading and not line.has_position:
+            line.values = {_under(heading, name): value for name, value in line.values.items()}
+        heading = "" if line.values or line.has_position else line.split
+        if (line.values or line.unclear or line.has_position) and not _is_copy(line, last):
             lines.append(line)
+        last = line if line.values else last
     return lines
+
+
+def _under(heading: str, name: str) -> str:
+    return name if is_validation(name) or "train" in words_of(name) else f"{heading}/{name}"
+
+
+def _is_copy(line: Line, last: Line) -> bool:
+    """Return whether another process printed the same line, which has no step to show that."""
+    is_same = (line.values, line.epoch) == (last.values, last.epoch) and line.count is None
+    # A loss of 0 or NaN does repeat, and a short line may by chance.
+    is_precise = (_is_result(name) and value.number % 1 > 0 for name, value in line.values.items())
+    return is_same and line.epoch is not None and len(line.values) > 1 and any(is_precise)
 
 
 def _unfinished(text: str, earlier: list[Line], remarks: dict[str, str]) -> list[Line]:
     """Return what is certain in a last line that may still be being written."""
-    if text[-1:].isdigit() or text[-1:] in ".,eE+-":
-        whole = _parse(text)
-        changed = _parse(text + "1")
-        if len(whole) != 1 or len(changed) != 1:
-            return []
-        line, other = whole[0], changed[0]
-        cut = [
-            name
-            for name, value in line.values.items()
-            if repr(other.values.get(name)) != repr(value)
-        ]
-        if (line.count, line.epoch) != (other.count, other.epoch):
-            cut = list(line.values)
-    elif len(whole := _parse(text)) == 1:
-        line = whole[0]
-        cut = []
-    else:
+    may_go_on = text.endswith(tuple("0123456789.,eE+-"))
+    parsed = _parse(text) + _parse(text + "1" * may_go_on)
+    if len(parsed) != 2:
+        return []
+    line, longer = parsed
+    if _is_copy(line, next((one for one in reversed(earlier) if one.values), Line())):
         return []
     # With fewer names than usual, the step or the word "validation" may be yet to come.
-    if _shape(line) not in map(_shape, earlier):
-        cut = list(line.values)
-    for name in cut:
-        del line.values[name]
-        remarks[name] = _CUT
+    alike = [one for one in earlier if _shape(one) == _shape(line)][-_LINES_TO_COMPARE:]
+    has_position = bool(alike) and (line.count, line.epoch) == (longer.count, longer.epoch)
+    for name, value in list(line.values.items()):
+        precisions = [one.values[name].precision for one in alike]
+        has_all_digits = value.precision > 1 and precisions == [value.precision] * _LINES_TO_COMPARE
+        is_whole = has_all_digits or repr(longer.values.get(name)) == repr(value)
+        if not (has_position and is_whole):
+            del line.values[name]
+            remarks[name] = _CUT
     return [line] if line.values else []
 
 
@@ -111,8 +113,10 @@ def _shape(line: Line) -> Shape:
 def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
     """Remove the values that belong to no series: settings, summaries and chance matches."""
     begin = next((i for i, line in enumerate(lines) if _is_progress(line)), 0)
-    for line in lines[:begin]:  # the config, or the script's source
-        line.values = {n: v for n, v in line.values.items() if is_validation(n) and v.number % 1}
+    later = set(map(_shape, lines[begin:]))
+    for line in lines[:begin]:  # the config or the script's source, or a first evaluation
+        if _shape(line) not in later or not any(v.number % 1 for v in line.values.values()):
+            line.values = {}
     shapes = list(map(_shape, lines))
     # Each name belongs to the kind of line in which it is most often printed.
     homes: dict[str, Shape] = {}
@@ -126,7 +130,9 @@ def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
             found[name].append(line)
     kept = {name for name, own in found.items() if _is_series(name, own)}
     mixed = {name for name in kept if len({line.values[name].unit for line in found[name]}) > 1}
-    unclear = {name for line in lines for name in line.unclear if name in kept or is_loss(name)}
+    unclear = {
+        name for line in lines[begin:] for name in line.unclear if name in kept or is_loss(name)
+    }
     repeated = {name for names in foreign.values() for name in names if _is_result(name)}
     for name in remarks.keys() - kept:
         del remarks[name]
@@ -144,7 +150,7 @@ def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
 
 
 def _is_progress(line: Line) -> bool:
-    return (line.count is not None or line.epoch is not None) and any(map(_is_result, line.values))
+    return line.has_position and any(map(_is_result, line.values))
 
 
 def _foreign_names(shape: Shape, homes: dict[str, Shape]) -> set[str]:
@@ -164,15 +170,15 @@ def _is_series(name: str, lines: list[Line]) -> bool:
     number = first.values[name].number
     if number.is_integer() and redact_config(int(number), name) != int(number):  # a secret
         return False
-    if len(lines) == 1:  # so far one evaluation; other single values are settings or totals
-        return is_validation(name) and first.is_validation and any(map(_is_result, first.values))
-    has_position = first.count is not None or first.epoch is not None
-    return has_position or _vary(line.values[name].number for line in lines)
-
-
-def _vary(numbers: Iterable[float]) -> bool:
-    distinct = set(numbers)
-    return len(distinct) > 1 or any(map(math.isnan, distinct))
+    has_result = any(map(_is_result, first.values))
+    if len(lines) == 1:  # a setting or a total, unless it is a first evaluation or a last NaN
+        is_evaluation = is_validation(name) and first.is_validation and has_result
+        return is_evaluation or (name.lower() == "loss" and math.isnan(number))
+    if first.has_position:
+        return True
+    # Without a step, constants are settings, and whole numbers are sizes or line numbers.
+    numbers = {line.values[name].number for line in lines}
+    return len(numbers) > 1 and (has_result or not all(map(float.is_integer, numbers)))
 
 
 def _is_result(name: str) -> bool:
@@ -185,13 +191,19 @@ def _points(lines: list[Line], steps: Steps) -> tuple[list[str], Points]:
     codes: dict[str, int] = {}
     rows: dict[Hashable, tuple[int, int, float, float, int]] = {}
     shown: dict[str, str] = {}
+    # A training bar may go on showing the last evaluation.
+    running = (
+        line
+        for line in lines
+        if line.is_bar and line.count and line.count.number != line.count.total
+    )
+    stale = set(filter(is_validation, {name for line in running for name in line.values}))
     for index, step in steps.items():
         line = lines[index]
         is_redrawn = line.is_bar or (line.is_validation and line.count and line.count.total)
         for name, value in line.values.items():
             text = repr(value.number)
-            # A training bar goes on showing the last evaluation.
-            if line.is_bar and is_validation(name) and shown.get(name) == text:
+            if name in stale and shown.get(name) == text:
                 continue
             shown[name] = text
             code = codes.setdefault(name, len(codes))

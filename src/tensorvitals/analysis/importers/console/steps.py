@@ -140,10 +140,11 @@ def _steps_from_other_lines(lines: Sequence[Line], rows: list[int]) -> tuple[Ste
     before = numbers[np.maximum(after - 1, 0)]
     choices = [before, numbers[np.minimum(after, len(at) - 1)]] if name == COUNTER else [before]
     rows = [row for row in rows if lines[row].rank == lines[rows[0]].rank]
-    choices = [steps for steps in choices if (np.diff(steps[rows]) > 0).all()]
+    epochs = np.array([lines[row].epoch or 0 for row in rows], float)
+    is_resumed = np.diff(epochs) < 0
+    choices = [steps for steps in choices if ((np.diff(steps[rows]) > 0) | is_resumed).all()]
     if not choices:  # buffered output reaches the file long after its bar
         return None
-    epochs = np.array([lines[row].epoch or 0 for row in rows], float)
     best = min(choices, key=lambda steps: _misfit(steps[rows], epochs))
     if best is not before:  # the bar that gives their step is yet to come
         for line in lines[at[-1] :]:

@@ -15,7 +15,7 @@ _ESCAPE = re.compile(
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f]+")
 _AFTER_BAR = re.compile(r"(?:(?<=it/s\])|(?<=s/it\]))(?=[^\n])")
 _INDENTED_PAIR = re.compile(r"[ \t]+[A-Za-z][\w/.@ ()-]{0,80}[=:] ?[-+\w.,]{1,30}")
-_TABLE_ROW = re.compile(r"\| ( *)([\w/.-]+) +\| ([^|]*)\|")
+_TABLE_ROW = re.compile(r"\| ( *)([\w/.-]+(?: [\w/.-]+){0,5}) +\| ([^|]*)\|")
 _COLUMN_NAME = re.compile(r"[A-Za-z][\w/@.()-]*")
 
 
