@@ -88,9 +88,18 @@ def test_every_command_reads_a_log_and_writes_nothing(tmp_path, command):
 
 def test_a_log_with_no_loss_is_not_called_healthy(tmp_path, command):
     file = save(tmp_path / "log.csv", BROKEN.replace("loss", "cost"))
-    assert "nothing was checked" in command("check", file)[2]
+    status, _, error = command("check", file)
+    assert (status, "nothing was checked" in error) == (2, True)
     assert "nothing was checked" in command("report", file)[1]
     assert command("check", file, "--set", "loss_spike.loss=cost")[0] == 1
+
+
+@pytest.mark.parametrize("name", ["check", "report"])
+def test_what_was_not_judged_is_listed(tmp_path, command, name):
+    rows = "".join(f"{step},{30 - step},1,7\n" for step in range(20))
+    status, out, _ = command(name, save(tmp_path / "log.csv", f"step,loss,aux_loss,speed\n{rows}"))
+    assert (status, "speed: not judged" in out, "aux_loss: checked only" in out) == (0, True, True)
+    assert "loss: not judged" not in out
 
 
 @pytest.mark.parametrize("name", ["check", "report"])

@@ -1,12 +1,14 @@
 """Collects a run's findings over all ranks, and feeds recorded steps to the rules offline."""
 
+import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tensorvitals.analysis.judged import metrics_by_run
 from tensorvitals.core.findings import KINDS, Finding, Withdrawn, finding_key, of_rank, ranked
 from tensorvitals.core.progress import Request
-from tensorvitals.core.records import Fact, MetricsRecord
+from tensorvitals.core.records import Fact, MetricsRecord, SeriesKey
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.distributed.compare_ranks import RankComparison, step_windows
@@ -18,6 +20,7 @@ from tensorvitals.distributed.dedupe_findings import (
 from tensorvitals.rules import Rule, defaults
 from tensorvitals.rules.engine.runner import RuleRunner, check_rules
 from tensorvitals.store import History, RunSource
+from tensorvitals.store.read.history import RecordedStep
 
 RuleChanges = Mapping[str, bool | Mapping[str, Any]]
 
@@ -25,6 +28,9 @@ _WINDOWS_TO_READ = 8  # so that a long run opens quickly; `check` reads them all
 _IMPORTED_FINDINGS = WeakKeyDict[RunSource, list[Finding]]()
 _METRIC_RULES = (
     "nonfinite",
+    "no_gradient",
+    "exploding_gradient",
+    "bad_schedule",
     "loss_spike",
     "divergence",
     "plateau",
@@ -104,6 +110,38 @@ def run_rules_on_rank(
     if reader.imported_from:
         # The other built-in rules need layers, and would take most of the time to find none.
         rules = [rule for rule in rules if rule.kind in _METRIC_RULES or rule.kind not in KINDS]
+    history = History(reader, rank)
+    if not (runs := metrics_by_run(reader, rules)):
+        return _run_rules(reader, rank, rules, request, history, history.series)
+    steps = list(history)
+    return [
+        _of_run(finding, run)
+        for run, names in runs.items()
+        for finding in _run_rules(reader, rank, rules, request, _steps_of(steps, names), [])
+    ]
+
+
+def _steps_of(steps: list[RecordedStep], names: dict[str, str]) -> Iterator[RecordedStep]:
+    """Yield the steps of one compared run, with its metrics under their own names."""
+    for recorded in steps:
+        if own := [(names[n], value, time) for n, value, time in recorded.metrics if n in names]:
+            yield dataclasses.replace(recorded, metrics=own)
+
+
+def _of_run(finding: Finding, run: str) -> Finding:
+    headline, *details = finding.message.split("\n")
+    message = "\n".join([f"{headline} (run {run})", *details])
+    return dataclasses.replace(finding, where=run, message=message)
+
+
+def _run_rules(
+    reader: RunSource,
+    rank: int,
+    rules: list[Rule],
+    request: Request,
+    history: Iterable[RecordedStep],
+    series: list[SeriesKey],
+) -> list[Finding]:
     found: dict[object, Finding] = {}
     is_distributed = reader.world_size() > 1
 
@@ -125,7 +163,6 @@ def run_rules_on_rank(
     fact_steps = deque(sorted(by_step))
     # A resumed run started with fresh rules, so do the same here.
     restarts = deque(sorted(attempt.first_step for attempt in reader.attempts([rank])))
-    history = History(reader, rank)
     runner: RuleRunner | None = None
     open_step = 0
     for recorded in history:
@@ -136,7 +173,7 @@ def run_rules_on_rank(
         if runner is not None:
             runner.step_ends(open_step, is_last=is_restart)
         if runner is None or is_restart:
-            runner = RuleRunner(check_rules(rules), history.series, report, request)
+            runner = RuleRunner(check_rules(rules), series, report, request)
         open_step = recorded.step
         if recorded.metrics:
             names, values, _ = zip(*recorded.metrics, strict=True)
@@ -149,7 +186,7 @@ def run_rules_on_rank(
         runner.add_timing(recorded.timing)
         runner.add_rows(recorded.rows.tobytes())
     if runner is None and fact_steps:  # the process hung before its first record
-        runner = RuleRunner(check_rules(rules), history.series, report, request)
+        runner = RuleRunner(check_rules(rules), series, report, request)
         open_step = fact_steps[0]
     if runner is not None:
         for step in fact_steps:  # the process was killed before it wrote that step's rows

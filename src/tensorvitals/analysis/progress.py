@@ -1,5 +1,7 @@
 """Finds the measure of progress of a recorded run, as the rules do while they run."""
 
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 
@@ -30,7 +32,7 @@ def request_of(reader: RunSource, progress: str | None = None) -> Request:
         except UsageError:  # written by a later version
             return Request()
     request = parse_request(progress)
-    if request.metric and request.metric.name not in (names := _metric_names(reader)):
+    if request.metric and request.metric.name not in (names := tuple(metric_counts(reader))):
         raise UsageError(
             f"progress names {request.metric.name!r}, which {reader.path} does not have. "
             f"It has {first_few(names, 12) or 'no metrics'}."
@@ -49,19 +51,20 @@ def measure_of(reader: RunSource, progress: str | None = None) -> Measure:
         )
         if jumps_at_copies(schemas.to_numpy(rows["step"]), schemas.to_numpy(rows["value"]), copies):
             signs.add("target_network")
-    return choose_measure(request_of(reader, progress), _metric_names(reader), signs)
+    return choose_measure(request_of(reader, progress), tuple(metric_counts(reader)), signs)
 
 
-def _metric_names(reader: RunSource) -> tuple[str, ...]:
-    names: dict[str, None] = {}
+def metric_counts(reader: RunSource) -> dict[str, int]:
+    """Return the number of values of each metric, in the first and the last rank."""
+    counts: Counter[str] = Counter()
 
     def note_names(rows: pa.RecordBatch) -> Column:
-        used = np.flatnonzero(np.bincount(schemas.to_numpy(rows["name"])))
+        used = np.bincount(schemas.to_numpy(rows["name"]))
         labels = rows["name"].dictionary.to_pylist()
-        names.update(dict.fromkeys(labels[code] for code in used))
+        counts.update({labels[code]: int(used[code]) for code in np.flatnonzero(used)})
         return np.zeros(rows.num_rows, bool)
 
     ranks = reader.ranks()
     # The last stage of a pipeline has the loss.
     reader.rows("metrics", ALL_STEPS, sorted({*ranks[:1], *ranks[-1:]}), note_names)
-    return tuple(names)
+    return counts

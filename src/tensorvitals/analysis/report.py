@@ -7,13 +7,14 @@ from typing import Any
 
 from tensorvitals.analysis.check import check_reader
 from tensorvitals.analysis.checklist import Check, checklist
-from tensorvitals.analysis.findings import findings_of
+from tensorvitals.analysis.findings import findings_of, rules_of
+from tensorvitals.analysis.judged import judged_metrics
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
-from tensorvitals.analysis.progress import measure_of
+from tensorvitals.analysis.progress import measure_of, request_of
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.progress import Measure
 from tensorvitals.core.records import SAMPLED_LAYERS
@@ -116,7 +117,7 @@ def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
         checks=checklist(reader, findings),
         layers=notable_layers(reader, [rank] if is_single_rank else ranks, findings),
         layers_rank=rank if is_single_rank else None,
-        uncovered=_uncovered(reader),
+        uncovered=_uncovered(reader, progress),
         gaps=_dropped_steps(reader),
         cost=overhead(reader.events("cost", [rank])),
         step_time=latest_breakdown(reader, rank),
@@ -156,7 +157,7 @@ def _failed_ranks(reader: RunSource, attempts: list[layout.Attempt]) -> list[Fai
     return sorted(casualties, key=when)
 
 
-def _uncovered(reader: RunSource) -> list[CoverageGap]:
+def _uncovered(reader: RunSource, progress: str | None) -> list[CoverageGap]:
     by_reason = defaultdict(list)
     for gap in coverage_gaps(reader):
         by_reason[gap["reason"]].append(gap)
@@ -164,7 +165,10 @@ def _uncovered(reader: RunSource) -> list[CoverageGap]:
     for reason, gaps in by_reason.items():
         names, signals = (list(dict.fromkeys(g[key] for g in gaps)) for key in ("name", "signal"))
         groups.append(CoverageGap(reason, names, [] if None in signals else signals))
-    return sorted(groups, key=lambda group: (SAMPLED_LAYERS not in group.names, -len(group.names)))
+    groups.sort(key=lambda group: (SAMPLED_LAYERS not in group.names, -len(group.names)))
+    judged = judged_metrics(reader, rules_of(reader, quiet=True), request_of(reader, progress))
+    skipped = judged.skipped.items() if judged else ()
+    return groups + [CoverageGap(reason, names, []) for reason, names in skipped]
 
 
 def _dropped_steps(reader: RunSource) -> list[DroppedSteps]:

@@ -103,6 +103,11 @@ def is_validation(metric: str) -> bool:
     return not words_of(metric).isdisjoint(_VALIDATION_WORDS)
 
 
+def is_total_loss(metric: str) -> bool:
+    """Return whether the name says that this is the whole loss, and not a part."""
+    return _own_words(metric) in _TOTAL_LOSSES
+
+
 def is_learning_rate(metric: str) -> bool:
     words = words_of(metric)
     is_rate = "lr" in words or {"learning", "rate"} <= words
@@ -160,6 +165,14 @@ def validation_losses(names: tuple[str, ...]) -> tuple[str, ...]:
     trained = _own_words(training_loss(name for name in names if name != OBJECTIVE) or "")
     is_total = bool(losses) and _own_words(losses[0]) in (*_TOTAL_LOSSES, trained)
     return tuple(losses[: 1 if is_total else _MAX_VALIDATION_SETS])
+
+
+@_cached
+def validation_terms(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the validation losses that are terms of one sum, as the training losses show."""
+    trained = {_own_words(name) for name in training_losses(names) if not is_total_loss(name)}
+    terms = tuple(n for n in names if is_validation(n) and _own_words(n) in trained)
+    return terms if len(terms) > 1 else ()
 
 
 @_cached

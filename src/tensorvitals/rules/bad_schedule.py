@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import learning_rate
 from tensorvitals.core.records import Fact
 from tensorvitals.core.utils.formatting import counted
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.logged_values import LoggedZeroRate
 from tensorvitals.rules.schedule_shapes import cosine_rises, find_floor, find_stairs
 
 _NEGATIVE_STEPS = 3  # a schedule may overshoot its end by a step
@@ -69,6 +71,8 @@ class BadSchedule(Rule):
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
     whose length is not one in epochs, and an early floor above 0 while the loss falls.
 
+    With no model, a logged rate is reported if it is negative, or stays 0 while the loss is level.
+
     Args:
         steps: The minimum number of steps for which the rate must stay at or near its lowest.
         swings: How often a cosine must have climbed back to its peak.
@@ -82,8 +86,10 @@ class BadSchedule(Rule):
         self._schedules: dict[str, _Schedule] = defaultdict(_Schedule)
         self._groups: dict[str, _Sign] = defaultdict(_Sign)
         self._reported: set[str] = set()  # severities
+        self._logged = LoggedZeroRate(self.steps)
 
     def check(self, block: Block) -> Iterator[Finding]:
+        yield from self._logged.check(block)
         if "warning" in self._reported:
             return
         for fact in block.facts:
@@ -92,7 +98,10 @@ class BadSchedule(Rule):
         names = rate_names(block)
         for label, own in names.items():
             self._schedules[label].history.add(block, own)
-        found = [self._negative(block, [name for own in names.values() for name in own])]
+        rates = [name for own in names.values() for name in own]
+        if not block.model.is_watched and (logged := learning_rate(block.metric_names)):
+            rates = rates or [logged]
+        found = [self._negative(block, rates)]
         found += [self._stale(fact) for fact in block.facts if fact.kind == "stale_scheduler"]
         for schedule in self._schedules.values():
             if len(schedule.history.rates) > 1 and not schedule.history.is_full:
@@ -105,7 +114,7 @@ class BadSchedule(Rule):
 
     def _negative(self, block: Block, names: list[str]) -> Finding | None:
         for name in names:
-            self._groups[name].add(*block.metric(name))
+            self._groups[name].add(*block.curve(name))
         are_all_down = all(group.latest <= 0 for group in self._groups.values())
         for name in names:
             group = self._groups[name]
@@ -289,7 +298,7 @@ class _Sign:
         self._peak = 0.0
 
     def add(self, steps: Any, rates: Floats) -> None:
-        if rates.min() >= 0:
+        if len(rates) and rates.min() >= 0:
             self._peak = max(self._peak, float(rates.max()))
             self.latest = float(rates[-1])
             self.negative_steps = 0

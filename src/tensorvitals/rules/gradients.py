@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.metric_roles import gradient_norm
 from tensorvitals.core.module_names import owner
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.engine import layer_predicates
@@ -32,6 +34,8 @@ _RL_LEEWAY = 100
 class ExplodingGradient(LayerRule):
     """Reports a total gradient norm that is far above its usual level, or far above the loss.
 
+    With no model, a logged norm is compared with its usual level alone, since its scale is unknown.
+
     Args:
         factor: The norm is too high if it is over this multiple of its usual level, and also over
             `factor / 10`.
@@ -50,41 +54,64 @@ class ExplodingGradient(LayerRule):
         self._early = np.nan
         self._high_steps: deque[int] = deque(maxlen=self.steps)
         self._count = 0  # steps seen
+        self._has_reported_logged = False
         self._high_counts: deque[int] = deque(maxlen=self.steps)
 
     def check(self, block: Block) -> Iterator[Finding]:
-        return super().check(block.with_unread_steps)
+        if block.model.is_watched or len(block.steps):
+            return super().check(block.with_unread_steps)
+        return self._check_logged(block)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
         wanted = block.trait(gradient, layer_predicates.is_trained) & self.covered(block, gradient)
         norms = np.where(wanted & gradient.present, gradient.norm, 0)
         total = np.sqrt((norms**2).sum(1))
-        is_finite = (total > 0) & ~((gradient.nans + gradient.infs) > 0).any(1)
-        usual = self._usual(total[is_finite])
+        total[((gradient.nans + gradient.infs) > 0).any(1)] = 0
         loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
         if np.isfinite(block.progress.loss.first):  # when gradients explode, the loss does too
             loss = np.fmin(loss, max(abs(block.progress.loss.first), 1))
+        if hit := self._first_hit(block, block.steps, total, self.limit * loss):
+            yield self._describe(gradient, norms[hit[0]], hit[1], bool(block.model.sharded))
+
+    def _check_logged(self, block: Block) -> Iterator[Finding]:
+        name = gradient_norm(block.all_metric_names)
+        steps, norms = block.curve(name)
+        if not len(steps) or self._has_reported_logged:
+            return
+        if hit := self._first_hit(block, steps, norms, np.inf):
+            self._has_reported_logged = True
+            yield self.finding(
+                step=self._high_steps[0],
+                where="",
+                message=f"Gradients explode, from step {self._high_steps[0]}\n"
+                f"{name} reached {norms[hit[0]]:.3g}: {hit[1]}.",
+                advice="lower the learning rate, or normalise queries and keys. Clipping limits "
+                "the damage. vitals.watch(model, optimizer) names the layer.",
+            )
+
+    def _first_hit(
+        self, block: Block, steps: NDArray[np.int64], total: Floats, limit: Floats | float
+    ) -> tuple[int, str] | None:
+        """Return the row at which the norm has been too high often enough, and by how much."""
+        usual = self._usual(total[total > 0])
         # Gradients also grow a hundredfold when a network leaves a small initialisation.
         has_grown = (total > self.factor * usual) & (total > self.factor / 10)
-        is_high = is_finite & (has_grown | (total > self.limit * loss))
+        is_high = has_grown | (total > limit)
         if block.progress.is_rl:  # they grow with the returns, and with the length of an episode
-            is_high &= total > _RL_LEEWAY * np.fmin(
-                self.factor * max(usual, 0.1), self.limit * loss
-            )
+            is_high &= total > _RL_LEEWAY * np.fmin(self.factor * max(usual, 0.1), limit)
+        count = self._count
+        self._count += len(total)
         for row in np.flatnonzero(is_high).tolist():
-            self._high_steps.append(int(block.steps[row]))
-            self._high_counts.append(self._count + row)
+            self._high_steps.append(int(steps[row]))
+            self._high_counts.append(count + row)
             span = self._high_counts[-1] - self._high_counts[0]
             if len(self._high_steps) == self.steps and span < max(_WINDOW, self.steps):
-                against = (
-                    f"{total[row] / usual:,.0f} times its usual {usual:.3g} (limit {self.factor:g})"
-                    if has_grown[row]
-                    else f"over {self.limit:g} times the loss"
-                )
-                yield self._describe(gradient, norms[row], against, bool(block.model.sharded))
-                break
-        self._count += len(total)
+                times = f"{total[row] / usual:,.0f} times its usual {usual:.3g}"
+                if has_grown[row]:
+                    return row, f"{times} (limit {self.factor:g})"
+                return row, f"over {self.limit:g} times the loss"
+        return None
 
     def _usual(self, totals: Floats) -> float:
         """Return the median norm, but at least the early one: regrowth after converging is fine."""

@@ -26,6 +26,7 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.engine.progress import Progress
+from tensorvitals.rules.logged_values import LoggedZeros
 from tensorvitals.rules.zero_gradients import ZeroGradients, ZeroPeriod
 
 _MIN_EMPTY_BATCHES = 8
@@ -53,7 +54,8 @@ class NoGradient(LayerRule):
     The rule also fires if the optimizer steps while no weight has a gradient, if the main loss
     cannot train a module that an auxiliary loss does, and on frequent batches whose labels are all
     ignored. Gradients that are all exactly zero are a note after twice `steps`. They are an alarm
-    after ten times `steps` or at the end of the run, until a gradient returns.
+    after ten times `steps` or at the end of the run, until a gradient returns. With no model, it
+    reports a logged loss or gradient norm that stays exactly zero, unless the loss converged to it.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -67,6 +69,7 @@ class NoGradient(LayerRule):
         self._whole = StreakCounter(self.steps)
         self._zeros = ZeroGradients(2 * self.steps)
         self._zeros_since: int | None = None  # of the latest period that was reported
+        self._logged = LoggedZeros()
         self._has_hinge = False
         # For each part whose gradient was zero, by its name: its weights' columns, and any alarm.
         self._zero_parts: dict[str, NDArray[np.intp]] = {}
@@ -76,6 +79,9 @@ class NoGradient(LayerRule):
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
     def check(self, block: Block) -> Iterator[Finding]:
+        yield from self._logged.check(block)
+        if not block.model.is_watched:
+            return
         for finding in super().check(block):
             if finding.is_alarm and finding.where in self._zero_parts:
                 self._alarms[finding.where] = finding

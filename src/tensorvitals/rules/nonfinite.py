@@ -1,12 +1,18 @@
 """Decides whether a NaN or Inf deserves a finding, and how severe that is."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.metric_roles import is_validation
+from tensorvitals.core.metric_roles import (
+    is_total_loss,
+    is_validation,
+    training_losses,
+    validation_losses,
+)
 from tensorvitals.core.nonfinite_event import KIND, NonFiniteEvent
 from tensorvitals.core.records import (
     GRAD_SCALE,
@@ -19,8 +25,10 @@ from tensorvitals.core.records import (
 from tensorvitals.rules import nonfinite_messages as wording
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.logged_values import LoggedNan
 
 _COLLAPSE = 256  # eight halvings
+_OUTSIDE = "forward outside"  # the place of a logged loss
 
 
 class NonFinite(Rule):
@@ -29,6 +37,10 @@ class NonFinite(Rule):
     The finding is an error if the value reached the loss, a gradient, a buffer or a weight in
     training. A value that later code removed gives a warning or a note, and masked scores give
     nothing.
+
+    With no model, it also reports a validation loss that is never finite, a logged gradient norm
+    that stays NaN while the loss is 0 or level, and in a log with no loss, any metric that turns
+    NaN for good.
 
     Args:
         min_scale: `GradScaler`'s loss scale has collapsed when it is below this, and at most 1/256
@@ -46,6 +58,11 @@ class NonFinite(Rule):
         self._last_harmless: tuple[int, NonFiniteEvent] | None = None  # with its step
         self._last_finite: dict[str, int] = {}  # the step, by loss
         self._first_step: int | None = None
+        self._logged = LoggedNan()
+        self._of_metrics: dict[str, Finding] = {}  # the findings about logged losses, by name
+        self._never_finite: dict[str, int] = {}  # the first step, by validation loss
+        self._gap: Counter[str] = Counter()  # the latest values in a row that were not finite
+        self._last_gap: dict[str, int] = {}
 
     def notice(self, fact: Fact) -> Iterable[Finding]:
         if self._first_step is None:
@@ -56,10 +73,20 @@ class NonFinite(Rule):
             return ()
         if not math.isfinite(value := fact.data["value"]):
             return self._on_nonfinite_loss(fact.step, fact.data["name"], value)
+        if self._gap and fact.data["name"] in self._gap:
+            return self._on_finite_again(fact.step, fact.data["name"])
         self._last_finite[fact.data["name"]] = fact.step
         return ()
 
     def check(self, block: Block) -> Iterator[Finding]:
+        if self._never_finite and block.is_last:
+            yield from self._check_never_finite(block)
+        if "error" not in self._reported.values():
+            for finding in self._logged.check(block):
+                if finding.severity == "error":  # it explains a validation loss that is NaN
+                    yield from map(self.withdraw, self._of_metrics.values())
+                    self._of_metrics = {}
+                yield finding
         steps, scales = block.metric(GRAD_SCALE)
         if not len(scales) or "error" in self._reported.values():
             return
@@ -108,20 +135,60 @@ class NonFinite(Rule):
         was_finite = name in self._last_finite
         if name == OBJECTIVE or self._last_harmful_step >= self._last_finite.get(name, 0):
             return  # capture reports it, with more detail
+        self._gap[name] += 1
         if not was_finite and (flags_of_number(value) != NAN or is_validation(name)):
+            if flags_of_number(value) == NAN:
+                self._never_finite.setdefault(name, step)
             return  # a placeholder, such as best_loss = inf
+        if is_validation(name) and self._gap[name] <= self._last_gap.get(name, 0):
+            return  # a placeholder in the rows between two evaluations
+        if self._logged.has_alarm:
+            return
         event = NonFiniteEvent(phase="forward", where="", flags=flags_of_number(value))
         if self._last_harmless is not None:
             harmless_step, harmless = self._last_harmless
             if harmless_step == step and harmless.phase != "backward":
                 event = harmless
+        finite = [other for other, at in self._last_finite.items() if at == step]
         # The loss given to backward may still have been finite.
-        if is_validation(name) or self._last_finite.get(OBJECTIVE) == step:
+        if is_validation(name) or OBJECTIVE in finite:
             severity = "warning" if was_finite else "note"
+        elif not is_total_loss(name) and any(map(is_total_loss, training_losses(finite))):
+            severity = "note"  # a term that is left out of the total when it has no samples
         else:
             severity = "error"
             self._last_harmful_step = step
-        yield from self._once(step, severity, event.replace(reached="metric", metric=name))
+        for finding in self._once(step, severity, event.replace(reached="metric", metric=name)):
+            self._of_metrics[name] = finding
+            yield finding
+
+    def _on_finite_again(self, step: int, name: str) -> list[Finding]:
+        """Withdraw the finding about a NaN that has proved to stand for "no value"."""
+        gap = self._gap.pop(name)
+        is_first = name not in self._last_finite
+        is_regular = is_validation(name) and gap == self._last_gap.get(name)
+        self._last_finite[name] = step
+        self._never_finite.pop(name, None)
+        self._last_gap[name] = gap
+        if not (is_regular or (is_first and gap == 1)) or name not in self._of_metrics:
+            return []
+        self._reported.pop(_OUTSIDE, None)
+        return [self.withdraw(self._of_metrics.pop(name))]
+
+    def _check_never_finite(self, block: Block) -> Iterator[Finding]:
+        """Report a validation loss with no finite value. Before the end, it may be yet to come."""
+        names = validation_losses(block.all_metric_names)
+        is_known = self._logged.has_alarm or set(self._reported.values()) - {"note"}
+        if names and all(name in self._never_finite for name in names) and not is_known:
+            yield self.finding(
+                step=self._never_finite[names[0]],
+                where="",
+                message=f"{names[0]} is NaN in every evaluation\nThe first was at step "
+                f"{self._never_finite[names[0]]}. No checkpoint can be chosen by it.",
+                advice="look for validation samples whose labels are all ignored, as when "
+                "truncation leaves only the prompt, for an empty validation set, and for "
+                "evaluation in float16.",
+            )
 
     def _once(self, step: int, severity: str, event: NonFiniteEvent) -> Iterator[Finding]:
         place = event.nonfinite_state or event.where or event.arrival or f"{event.phase} outside"

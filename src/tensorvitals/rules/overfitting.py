@@ -6,23 +6,33 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.metric_roles import training_loss, validation_losses
+from tensorvitals.core.metric_roles import (
+    is_total_loss,
+    training_loss,
+    validation_losses,
+    validation_metric,
+    validation_terms,
+)
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.metric_history import MetricHistory
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _MAX_NAMED = 5
+_CLEAR_GAIN = 0.02  # of the task's metric
 
 
 class Overfitting(Rule):
     """Reports a validation loss that rises while the training loss keeps falling.
 
-    The finding becomes a note if `evaluations` later values in a row beat the earlier best.
+    The finding becomes a note if `evaluations` later values in a row beat the earlier best. It is
+    also a note while the task's metric goes on improving. A single term of the loss is not reported
+    if that metric improves, or if the sum of the terms has not risen.
 
     Args:
         rise: The minimum rise over the best validation loss, as a fraction of that best or of the
             improvement so far, whichever is larger. The rise must also be four times the noise.
-        evaluations: The number of consecutive evaluations that must be that high.
+        evaluations: The number of consecutive evaluations that must be that high. At the end of a
+            run, one fewer will do if the last is three times as far over the best.
         loss: The name of the training loss, or a list of names. By default it is the value given to
             `backward` or, with no model, the shortest metric name that contains "loss".
         validation_loss: The name of the validation loss, or a list of names. By default it is
@@ -38,6 +48,10 @@ class Overfitting(Rule):
     def prepare(self) -> None:
         self._training = MetricHistory()
         self._sets: dict[str, MetricHistory] = {}
+        self._metric = MetricHistory()
+        self._sign = 1
+        self._terms: dict[str, MetricHistory] = {}
+        self._shown: Finding | None = None
         self._reported: tuple[Finding, MetricHistory, float] | None = (
             None  # with the best until then
         )
@@ -46,28 +60,43 @@ class Overfitting(Rule):
         self._training.update(block, training_loss(block.metric_names, self.loss))
         names = self.validation_loss or validation_losses(block.all_metric_names)
         self._sets = {name: self._sets.get(name) or MetricHistory() for name in names}
-        for curve in [curve for name, curve in self._sets.items() if curve.update(block, name)]:
+        if (metric := validation_metric(block.all_metric_names)) is not None:
+            if metric.name != self._metric.name:
+                self._metric = MetricHistory()
+                self._sign = metric.sign
+            self._metric.update(block, metric.name)
+        changed = [curve for name, curve in self._sets.items() if curve.update(block, name)]
+        for name in validation_terms(block.all_metric_names) if changed else ():
+            self._terms.setdefault(name, MetricHistory()).update(block, name)
+        for curve in self._sets.values() if block.is_last else changed:
             if self._reported is None:
-                yield from self._evaluate(curve)
+                yield from self._evaluate(curve, block.is_last)
             elif self._reported[1] is curve:
-                yield from self._retract(*self._reported)
+                yield from self._revise(*self._reported)
 
-    def _evaluate(self, curve: MetricHistory) -> Iterator[Finding]:
+    def _evaluate(self, curve: MetricHistory, is_last: bool) -> Iterator[Finding]:
         steps = curve.steps
         values = curve.values
-        if len(values) < self.evaluations + 3:
+        # With few evaluations the noise is unknown, so the rise must be steady.
+        is_short = len(values) < self.evaluations + 3
+        is_steady = len(values) and (np.diff(values[values.argmin() :]) > 0).all()
+        if len(values) <= self.evaluations - is_last or (is_short and not is_steady):
             return
+        count = self.evaluations
+        if is_last and is_short and values[-1] - values.min() > 3 * self.rise * abs(values.min()):
+            count = max(count - 1, 1)
         lowest = values.min()
-        if values[-self.evaluations :].min() - lowest <= self.rise * max(lowest, 0):
+        if values[-count:].min() - lowest <= self.rise * max(lowest, 0):
             return  # the common case; the tests below are only stricter
         # Of many noisy values the lowest is luck, so the best is that of a running mean.
         width = max(1, len(values) // 10)
         smooth = np.convolve(values, np.ones(width) / width, "valid")
         best = smooth.min()
         at = int(smooth.argmin()) + width // 2
-        latest = values[-max(self.evaluations, width) :]
-        now = min(values[-self.evaluations :].min(), latest.mean())
-        noise = np.median(np.abs(np.diff(values, 2))) * 0.6  # as a standard deviation
+        now = min(values[-count:].min(), values[-max(count, width) :].mean())
+        now = values[-count:].mean() if is_short else now
+        # As a standard deviation.
+        noise = 0 if is_short else np.median(np.abs(np.diff(values, 2))) * 0.6
         # Near zero, a 10% rise is negligible compared with the total improvement. In a per-epoch
         # log, much of that came before the first evaluation, and shows only in the training loss.
         start = self._training.between(-np.inf, steps[0])[-1:].max(initial=values[0])
@@ -76,6 +105,8 @@ class Overfitting(Rule):
         then = self._training.between(steps[at] - reach / 2, steps[at] + reach / 2)
         since = self._training.between(steps[-1] - reach, steps[-1])
         if now - best <= least or not len(then) or not len(since):
+            return
+        if self._is_outweighed(curve, steps[at]):
             return
         if since.mean() < then.mean() - self.rise / 2 * abs(then.mean()):
             finding = self.finding(
@@ -89,7 +120,43 @@ class Overfitting(Rule):
                 "augmentation, dropout or weight decay may let it train for longer.",
             )
             self._reported = finding, curve, best
-            yield finding
+            self._shown = self._beside_metric(finding)
+            yield self._shown
+
+    def _metric_change(self, step: float) -> tuple[float, float]:
+        """Return the task's metric at its best until `step` and now, times its sign, or NaN."""
+        before = self._sign * self._metric.between(-np.inf, step)
+        after = self._sign * self._metric.between(step + 1, np.inf)[-self.evaluations :]
+        if not len(before) or not len(after):
+            return np.nan, np.nan
+        return float(before.max()), float(np.median(after))
+
+    def _is_outweighed(self, curve: MetricHistory, step: float) -> bool:
+        """Return whether this is one loss of several, and the model has become no worse."""
+        if self.validation_loss or is_total_loss(curve.name or ""):
+            return False
+        before, now = self._metric_change(step)
+        is_term = curve.name in self._terms
+        if now > before and (is_term or len(self._sets) > 1):
+            return True
+        if not is_term:
+            return False
+        terms = [term for term in self._terms.values() if len(term.values)]
+        total = np.sum([np.interp(curve.steps, term.steps, term.values) for term in terms], 0)
+        return bool(total[-self.evaluations :].min() <= total.min() * (1 + self.rise / 2))
+
+    def _beside_metric(self, finding: Finding) -> Finding:
+        """Return the finding as a note if the task's metric has improved since its step."""
+        before, now = self._metric_change(finding.step)
+        if not now - before > _CLEAR_GAIN * abs(before):
+            return finding
+        return dataclasses.replace(
+            finding,
+            severity="note",
+            message=f"{finding.message}\nBut {self._metric.name} has improved since then, so the "
+            "model may only have become too confident.",
+            advice=f"choose the checkpoint by {self._metric.name}, and not by the loss.",
+        )
 
     def _others(self, first: MetricHistory) -> str:
         names = [
@@ -102,8 +169,11 @@ class Overfitting(Rule):
         more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
         return f"\nAlso over their best: {', '.join(names[:_MAX_NAMED])}{more}." if names else ""
 
-    def _retract(self, finding: Finding, curve: MetricHistory, best: float) -> Iterator[Finding]:
-        if curve.values[-self.evaluations :].max() < best:
+    def _revise(self, finding: Finding, curve: MetricHistory, best: float) -> Iterator[Finding]:
+        if self._is_outweighed(curve, finding.step):
+            self._reported = None
+            yield self.withdraw(finding)
+        elif curve.values[-self.evaluations :].max() < best:
             self._reported = None
             yield dataclasses.replace(
                 finding,
@@ -113,3 +183,6 @@ class Overfitting(Rule):
                 "not overfitting.",
                 advice="",
             )
+        elif (shown := self._beside_metric(finding)) != self._shown:
+            self._shown = shown
+            yield shown

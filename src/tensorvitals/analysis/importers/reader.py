@@ -23,7 +23,7 @@ from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 _CHUNK_ROWS = 2**18
 _NAMES_SHOWN = 12
 _NO_LAYERS = (
-    "no layers, gradients or batches in such a log, so only its loss is judged. "
+    "no layers, gradients or batches in such a log, so only its metrics are judged. "
     "vitals.watch(model, optimizer) finds causes."
 )
 _GOES_BACK = "steps go back with no restart marked, so two runs may be mixed; all values are kept"

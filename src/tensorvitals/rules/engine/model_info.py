@@ -40,6 +40,11 @@ class ModelInfo:
         self.is_sampled = False  # some steps have only the weights' gradients
         self.version = 0
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether there is a model. If not, the run has only what it logs."""
+        return bool(self.types or self.parameters)
+
     def update(self, fact: Fact) -> None:
         data = fact.data
         if fact.kind == "modules":

@@ -34,6 +34,7 @@ class Progress:
             for a GAN the loss has no say in it, and STALLED means that the measure has collapsed.
         loss: The trend of the training loss.
         score: The trend of the measure, if that is not a loss.
+        loss_name: The name of the training loss, or None if the run has none.
         names: The names of the metrics logged so far.
     """
 
@@ -42,6 +43,7 @@ class Progress:
         self.measure = choose_measure(request, (), ())
         self.state = UNKNOWN
         self.loss = LossTrend()
+        self.loss_name: str | None = None
         self.score = ScoreTrend(None)
         self._request = request
         self._named_losses = named_losses
@@ -122,6 +124,7 @@ class Progress:
         chosen = None if OBJECTIVE in names else self._named_losses
         if self.measure.is_given and self.measure.metric in training_losses(self.names):
             chosen = (self.measure.metric,)
+        self.loss_name = training_loss(self.names, chosen)
         # Such losses may oppose each other, although nothing else has shown it.
         has_several = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
             block.last - block.first + 1

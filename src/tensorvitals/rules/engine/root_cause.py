@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding, Withdrawn
+from tensorvitals.rules.logged_values import NAN_GRADIENTS, ZERO_LOSS
 
 _TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
 _TOO_LARGE = {"exploding_gradient", "activation_growth", "update_size", "loss_spike"}
@@ -162,7 +163,11 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if cause.kind in OF_SPEED:
         is_loader = (cause.kind, effect.kind, effect.phase) == ("data_bound", "slowdown", "input")
         return is_loader and abs(effect.step - cause.step) <= _MAX_LAG
+    if effect.cause == ZERO_LOSS and cause.kind == "nonfinite":  # a Trainer logs NaN as 0
+        return True
     if effect.kind == "plateau":
+        if cause.kind == "nonfinite" and cause.cause == NAN_GRADIENTS:
+            return True
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     lag = effect.step - cause.step
     if effect.kind == "divergence" and cause.kind in _BEHIND_DIVERGENCE:

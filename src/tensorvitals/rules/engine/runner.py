@@ -176,6 +176,8 @@ class RuleRunner:
         """Check the logged losses, held until now since layers may give a better diagnosis."""
         losses = self._logged_losses
         self._logged_losses = []
+        if len(losses) > 1:  # so that a NaN in one part is known to have left the total finite
+            losses.sort(key=lambda fact: not math.isfinite(fact.data["value"]))
         for fact in losses:
             self.notice(fact)
 
