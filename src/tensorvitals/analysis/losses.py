@@ -1,13 +1,19 @@
 """Identifies and summarizes a run's training and validation loss."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.metric_roles import is_loss, is_validation
-from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.metric_roles import (
+    is_loss,
+    is_objective,
+    is_validation,
+    training_loss,
+    validation_losses,
+)
+from tensorvitals.core.records import OBJECTIVE_PART
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
@@ -15,6 +21,7 @@ from tensorvitals.store.read.step_set import ALL_STEPS, StepSet
 
 CURVE_POINTS = 40
 _CHUNKS_TO_SEARCH = 4
+_MAX_OBJECTIVES = 3
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,17 @@ class Loss:
     last: float
     nonfinite: int  # how many values are NaN or Inf
     curve: list[float]  # means over equal chunks of the run; NaN if a chunk has a NaN or Inf
+    module: str | None = None  # that it trains, if several optimizers each have their own loss
 
 
 def summarize_losses(reader: RunSource) -> list[Loss]:
-    """Return the training loss and the validation loss, as means over the ranks that log them."""
-    return _losses(reader, ALL_STEPS)
+    """Return the training losses and the validation loss, as means over the ranks that log them."""
+    losses = _losses(reader, ALL_STEPS)
+    if sum(is_objective(loss.name) for loss in losses) < 2:
+        return losses
+    facts = reader.events("fact", reader.ranks()[:1])
+    parts = {f["data"]["name"]: f["data"]["module"] for f in facts if f["kind"] == OBJECTIVE_PART}
+    return [replace(loss, module=parts.get(loss.name) or None) for loss in losses]
 
 
 def last_training_loss(reader: RunSource) -> float | None:
@@ -45,11 +58,10 @@ def last_training_loss(reader: RunSource) -> float | None:
     return None
 
 
-class _Points:
+class Points:
     """One rank's values as they were logged, or the mean of several ranks' at each step."""
 
-    def __init__(self, name: str, steps: Column, values: Column) -> None:
-        self.name = name
+    def __init__(self, steps: Column, values: Column) -> None:
         self.steps = steps
         self._sums = values
         self._counts: Column = np.ones(len(steps))
@@ -63,31 +75,44 @@ class _Points:
         return self._sums / self._counts
 
 
-def _losses(reader: RunSource, steps: StepSet) -> list[Loss]:
-    """Summarize the losses in `steps`, with one rank's rows in memory at a time."""
-    best: dict[bool, _Points] = {}  # keyed by whether it is a validation loss
+def read_points(
+    reader: RunSource,
+    steps: StepSet,
+    is_candidate: Callable[[str], bool],
+    choose: Callable[[Sequence[str]], list[str]],
+) -> dict[str, Points]:
+    """Return the metrics that `choose` picks on any rank, reading one rank's rows at a time."""
+    found: dict[str, Points] = {}
     for rank in reader.ranks():
-        rows = reader.rows("metrics", steps, [rank], _may_be_loss)
+        rows = reader.rows(
+            "metrics", steps, [rank], lambda rows: where_label(rows["name"], is_candidate)
+        )
         codes, step, value = (schemas.to_numpy(rows[name]) for name in ("name", "step", "value"))
         names = rows["name"].dictionary.to_pylist()
-        for code in np.flatnonzero(np.bincount(codes)):
-            name = names[code]
-            chosen = codes == code
-            so_far = best.get(is_validation(name))
-            if so_far is None or _preference(name) < _preference(so_far.name):
-                best[is_validation(name)] = _Points(name, step[chosen], value[chosen])
-            elif name == so_far.name:
-                so_far.add_rank(step[chosen], value[chosen])
-    return [_summarize(one.name, one.steps, one.values()) for _, one in sorted(best.items())]
+        code_of = {names[code]: code for code in np.flatnonzero(np.bincount(codes))}
+        for name in choose(list(code_of)):
+            own = step[codes == code_of[name]], value[codes == code_of[name]]
+            if is_objective(name):  # a step's loss is the mean of its micro-batches'
+                unique, at = np.unique(own[0], return_inverse=True)
+                own = unique, np.bincount(at, own[1]) / np.bincount(at)
+            if name in found:
+                found[name].add_rank(*own)
+            else:
+                found[name] = Points(*own)
+    return found
 
 
-def _preference(name: str) -> tuple[bool, int]:
-    # Lower is better: "loss" is more likely to be the total than "aux_loss" is.
-    return name == OBJECTIVE, len(name)
+def _losses(reader: RunSource, steps: StepSet) -> list[Loss]:
+    found = read_points(reader, steps, lambda name: is_loss(name) or is_objective(name), _choose)
+    return [_summarize(n, found[n].steps, found[n].values()) for n in _choose(list(found))]
 
 
-def _may_be_loss(rows: pa.RecordBatch) -> Column:
-    return where_label(rows["name"], lambda name: is_loss(name) or name == OBJECTIVE)
+def _choose(names: Sequence[str]) -> list[str]:
+    """Prefer the logged loss to the recorded one, unless each optimizer has its own."""
+    objectives = sorted(filter(is_objective, names))[:_MAX_OBJECTIVES]
+    if logged := training_loss(name for name in names if not is_objective(name)):
+        objectives = [logged, *objectives] if len(objectives) > 1 else [logged]
+    return [*objectives, *validation_losses(names)[:1]]
 
 
 def _summarize(name: str, steps: Column, values: Column) -> Loss:

@@ -134,6 +134,7 @@ def notable_layers(
         early = _levels(training.at(first_steps[:window]))
         last_rows = training.at(last_steps[-window:])
         late = _levels(last_rows if nan_from is None else training.at(last_steps[-1:]))
+        late = _without_side_outputs(late)
         notable += _changes(early, late, "" if nan_from is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
@@ -230,6 +231,18 @@ def _levels(rows: pa.RecordBatch) -> _Levels:
     return dict(zip(schemas.series_at(rows, used[firsts[order]]), levels, strict=True))
 
 
+def _without_side_outputs(levels: _Levels) -> _Levels:
+    """Of a module with several outputs, keep those that the loss uses, unlike ids or a cache."""
+    several = {series.name for series in levels if series.signal == "output" and series.slot}
+    return {
+        series: level
+        for series, level in levels.items()
+        if series.signal != "output"
+        or series.name not in several
+        or series._replace(signal="output_grad") in levels
+    }
+
+
 def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]:
     def factors(*signals: str) -> dict[SeriesKey, float]:
         return {
@@ -254,19 +267,26 @@ def _changes(early: _Levels, late: _Levels, when: str) -> Iterator[NotableLayer]
 
 def _mostly_zeros(late: _Levels) -> Iterator[NotableLayer]:
     fractions = {s: level.zero_fraction for s, level in late.items() if s.signal == "output"}
+    # An output without a gradient may be a mask, or ids.
+    if with_gradient := {s._replace(signal="output") for s in late if s.signal == "output_grad"}:
+        fractions = {s: fraction for s, fraction in fractions.items() if s in with_gradient}
     if (
         fractions
         and fractions[top := max(fractions, key=fractions.__getitem__)] >= _MIN_ZERO_FRACTION
     ):
         amount = "all" if fractions[top] == 1 else f"{min(fractions[top], 0.99):.0%}"
-        yield NotableLayer(top.name, top.signal, f"output is {amount} zeros")
+        slot = f"[{top.slot}]" if top.slot else ""
+        yield NotableLayer(top.name, top.signal, f"output{slot} is {amount} zeros")
 
 
 def _updates(late: _Levels) -> Iterator[NotableLayer]:
     ratios = {}
+    trained = {series.name for series in late if series.signal == "weight_grad"}
     for series, level in late.items():
         weight = late.get(series._replace(signal="weight"))
-        if series.signal == "update" and weight and weight.rms > 0:
+        # A part that the loss does not use cannot change. If it should, `no_gradient` says so.
+        is_unused = bool(trained) and series.name not in trained and not level.rms
+        if series.signal == "update" and weight and weight.rms > 0 and not is_unused:
             ratios[series.name] = level.rms / weight.rms
     # A bias starts at or near zero, so it would always seem to move most.
     ratios = {name: ratio for name, ratio in ratios.items() if "bias" not in name} or ratios

@@ -6,6 +6,7 @@ The fragment has no script and inherits its colours, so it works in a saved note
 import math
 from html import escape
 
+from tensorvitals.analysis.headlines import Headline
 from tensorvitals.analysis.losses import Loss
 from tensorvitals.analysis.report import Report
 from tensorvitals.core.findings import Finding
@@ -25,6 +26,8 @@ def as_html(report: Report) -> str:
         f"<div><b>{_text(report.name)}</b> · {_text(report.imported_from or report.state)}"
         f" · {steps}</div>",
         *map(_loss, report.losses),
+        *map(_headline, report.headlines),
+        f"<div>{_text(str(report.throughput))}</div>" if report.throughput else "",
         *map(_finding, report.findings[:_MAX_FINDINGS]),
     ]
     if (more := len(report.findings) - _MAX_FINDINGS) > 0:
@@ -45,6 +48,11 @@ def _finding(finding: Finding) -> str:
     return f'<pre style="{style}">{_text(f"{finding.severity}: {finding}")}</pre>'
 
 
+def _headline(headline: Headline) -> str:
+    facts = ", ".join(f"{label} {value:.4g}".strip() for label, value, _ in headline.facts())
+    return f"<div>{_text(headline.name)} {facts}</div>"
+
+
 def _loss(loss: Loss) -> str:
     finite = [value for value in loss.curve if math.isfinite(value)]
     low = min(finite, default=0)
@@ -58,10 +66,11 @@ def _loss(loss: Loss) -> str:
             path += f"{pen}{x:.1f} {y:.1f}"
         pen = "L" if math.isfinite(value) else "M"
     faults = f", {loss.nonfinite:,} not finite" if loss.nonfinite else ""
+    name = f"{loss.name} ({loss.module})" if loss.module else loss.name
     return (
         f'<div><svg width="{_WIDTH}" height="{_HEIGHT}" style="vertical-align:middle">'
         f'<path d="{path}" fill="none" stroke="#2b8bd0" stroke-width="1.5"/></svg> '
-        f"{_text(loss.name)} {loss.first:.4g} → {loss.last:.4g}{faults}</div>"
+        f"{_text(name)} {loss.first:.4g} → {loss.last:.4g}{faults}</div>"
     )
 
 

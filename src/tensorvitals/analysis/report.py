@@ -8,6 +8,7 @@ from typing import Any
 from tensorvitals.analysis.check import check_reader
 from tensorvitals.analysis.checklist import Check, checklist
 from tensorvitals.analysis.findings import findings_of, rules_of
+from tensorvitals.analysis.headlines import Headline, summarize_headlines
 from tensorvitals.analysis.judged import judged_metrics
 from tensorvitals.analysis.losses import Loss, summarize_losses
 from tensorvitals.analysis.notable_layers import NotableLayer, notable_layers
@@ -15,6 +16,7 @@ from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.analysis.progress import measure_of, request_of
+from tensorvitals.analysis.throughput import Throughput, throughput
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.progress import Measure
 from tensorvitals.core.records import SAMPLED_LAYERS
@@ -85,6 +87,8 @@ class Report:
     unreadable: list[str] = field(default_factory=list)  # the parts that this user may not read
     checks: list[Check] = field(default_factory=list)
     progress: Measure | None = None
+    headlines: list[Headline] = field(default_factory=list)
+    throughput: Throughput | None = None  # of the rank of `step_time`
 
 
 def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
@@ -99,6 +103,7 @@ def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
     is_single_rank = len(ranks) < 2 or any(p.stage is not None for p in Placements(reader).at(0))
     latest = layout.latest_attempts(reader.attempts())
     expected = max((reader.status(attempt).get("world_size", 1) for attempt in latest), default=0)
+    step_time = latest_breakdown(reader, rank)
     return Report(
         name=reader.manifest()["name"],
         path=str(reader.path),
@@ -113,6 +118,7 @@ def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
         casualties=_failed_ranks(reader, latest) if expected > 1 else [],
         losses=summarize_losses(reader),
         progress=measure_of(reader, progress),
+        headlines=summarize_headlines(reader),
         findings=findings,
         checks=checklist(reader, findings),
         layers=notable_layers(reader, [rank] if is_single_rank else ranks, findings),
@@ -120,7 +126,8 @@ def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
         uncovered=_uncovered(reader, progress),
         gaps=_dropped_steps(reader),
         cost=overhead(reader.events("cost", [rank])),
-        step_time=latest_breakdown(reader, rank),
+        step_time=step_time,
+        throughput=throughput(reader, step_time),
         disk_bytes=reader.disk_bytes(),
         unchecked_files=_check_for_damage(reader),
         damaged=reader.damage,

@@ -142,6 +142,9 @@ class StepListener:
     def on_input_backward(self, step: Step, roots: Any) -> None:
         """A backward is about to run only for an input's gradient, as for a saliency map."""
 
+    def on_other_backward(self, step: Step, roots: Any) -> None:
+        """A backward that does not train this model is about to run."""
+
     # Events for timing.
 
     def on_work_begin(self, ends_step: bool, in_closure: bool, saw_forward: bool) -> None:

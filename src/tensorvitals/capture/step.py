@@ -25,7 +25,7 @@ class Step:
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0
         self.iterations = 1  # more if it proves to merge several, and empty steps then follow it
-        self.loss: Number | None = None  # of the latest backward, before any loss scaling
+        self.loss: Number | None = None  # of the latest backward; from its update on, as recorded
         self.inspects_loss = False  # a listener may set it in `before_step`
         # If `inspects_loss`, each backward adds to it through `Recorder.after_sync`. It is
         # complete by `on_gradients_checked`, unless reads lag.

@@ -127,7 +127,7 @@ class StepCounts:
                 if weight is None or nn.parameter.is_lazy(weight) or weight.ndim < 2:
                     continue
                 if sees_layers:
-                    products = outputs.get(layer.name, 0) * _fan_in(module, weight)
+                    products = outputs.get(layer.name, 0) * fan_in(module, weight)
                 else:
                     products = self._tokens * weight.numel()
                 total += (6 if weight.requires_grad else 4) * products
@@ -139,7 +139,7 @@ def _multiplies(module: nn.Module) -> bool:
     return not (is_lookup or isinstance(module, torch.jit.ScriptModule))
 
 
-def _fan_in(module: nn.Module, weight: Tensor) -> int:
+def fan_in(module: nn.Module, weight: Tensor) -> int:
     """Return the products behind one output value. A quantized weight's shape does not show it."""
     for name in ("in_features", "nx"):  # the second is that of transformers' Conv1D
         if isinstance(size := vars(module).get(name), int):

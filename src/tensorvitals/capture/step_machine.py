@@ -152,6 +152,7 @@ class StepMachine:
                 self._guarded(self._count_backward, roots)
         if not self._backward_trains_model:
             self._emit.on_pause_begin()
+            self._emit.on_other_backward(self.step, roots)
 
     def backward_ends(self) -> None:
         if not self._backward_trains_model:

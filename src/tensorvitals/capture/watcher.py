@@ -50,6 +50,7 @@ from tensorvitals.capture.supervision.listener import SupervisionListener
 from tensorvitals.capture.supervision.token_count import TokenCounter
 from tensorvitals.capture.weight_copies import MasterWeights, WeightCopies
 from tensorvitals.capture.weight_gradients import WeightGradients
+from tensorvitals.capture.workload import WorkloadCounter
 from tensorvitals.core.records import PROBES, Fact
 
 
@@ -77,7 +78,8 @@ class Watcher:
         optimizers = self.steps.optimizers
         self._timer = StepTimer(recorder)
         recorder.run_guarded(self.choose_backend)
-        self.loss = LossTracker(recorder)
+        self.loss = LossTracker(recorder, optimizers, config.model_index.parameters)
+        self._workload = WorkloadCounter(config, recorder, self.loss.accumulation)
         self.gradients = WeightGradients(
             config, optimizers, recorder, self.detector, checks_every_step
         )
@@ -133,6 +135,7 @@ class Watcher:
                 ),
                 MasterWeights(config.model_index, self.recorder),
                 WeightCopies(config.model_index, self.recorder),
+                self._workload,
                 self._memory,
                 self.loads,
                 self.resumes,

@@ -89,6 +89,11 @@ def words_of(metric: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)}
 
 
+def is_objective(metric: str) -> bool:
+    """Return whether `watch` records the metric as the loss of some optimizer."""
+    return metric == OBJECTIVE or metric.startswith(f"{OBJECTIVE}/")
+
+
 @functools.lru_cache(maxsize=4096)
 def is_loss(metric: str) -> bool:
     """Return whether the name is that of a logged loss, or of a part of one."""
@@ -124,7 +129,7 @@ def is_loss_setting(metric: str) -> bool:
 
 def direction(metric: str) -> int | None:
     """Return 1 if a higher value is better, -1 if a lower one is, and None if that is unknown."""
-    if metric == OBJECTIVE or is_loss(metric):
+    if is_objective(metric) or is_loss(metric):
         return -1
     if (word := _task_word(metric)) is not None:
         return _TASK_METRICS[word]

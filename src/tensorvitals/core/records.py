@@ -30,6 +30,8 @@ EXTRA_READ = "extra_read"  # the kind of the fact that a rank read layers outsid
 SAMPLED_LAYERS = "layers, weights and updates"  # the name in the coverage of what the period omits
 FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is compared
 RECOVERY = "recovery"  # the kind of the facts and findings that tell what a recovery did
+OBJECTIVE_PART = "objective_part"  # the kind of the fact that gives a loss series' "module"
+WORKLOAD = "workload"  # the kind of the fact with a step's "samples", "tokens" and "flops"
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.
@@ -54,7 +56,7 @@ SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where we
 # Where a rank's weights are sharded in several ways, each way's part of SHARD_GRAD_NORM.
 PART_GRAD_NORM = "optimizer/part_grad_norm"
 GRAD_SCALE = "optimizer/grad_scale"
-OBJECTIVE = "optimizer/objective"
+OBJECTIVE = "optimizer/objective"  # a later optimizer with a loss of its own adds "/1", and so on
 SKIPPED = "optimizer/skipped"
 RATE_FACTOR = "optimizer/rate_factor"
 SUPERVISED_TOKENS = "optimizer/supervised_tokens"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tensorvitals.core.records import FIRST_STEPS, OBJECTIVE
+from tensorvitals.core.metric_roles import is_objective
+from tensorvitals.core.records import FIRST_STEPS
 from tensorvitals.store import RunReader, RunWriter
 from tensorvitals.store.read.step_set import StepSet
 
@@ -23,6 +24,6 @@ def read_earlier_attempts(
     return first, {
         "step": step,
         "rate": latest.get(rate_name),
-        "loss": latest.get(OBJECTIVE),
+        "loss": next((v for name, v in reversed(latest.items()) if is_objective(name)), None),
         "was_cut_short": any(reader.status(a)["state"] != "finished" for a in earlier[-1:]),
     }

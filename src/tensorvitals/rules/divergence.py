@@ -15,6 +15,7 @@ from tensorvitals.rules.climbs import Climb, Scales
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
 from tensorvitals.rules.engine.metric_history import MetricHistory
+from tensorvitals.rules.engine.progress import has_several_losses
 from tensorvitals.rules.engine.rule import EarlyRule, Names
 
 _OF_FIRST = 0.05  # the least rise, as a fraction of the first loss
@@ -115,8 +116,7 @@ class Divergence(EarlyRule):
 
     def _is_fault(self, block: Block, climb: Climb) -> bool:
         names = block.all_metric_names
-        has_two_losses = len(block.metric(OBJECTIVE)[0]) > block.last - block.first + 1
-        if not block.progress.is_supervised or (block.model.optimizers > 1 and has_two_losses):
+        if not block.progress.is_supervised or has_several_losses(block):
             self._is_off = True
             return False
         if climb.high >= _FAR_WORSE * max(self._first, climb.low):

@@ -11,7 +11,7 @@ from tensorvitals.analysis.diff.result import METRIC, Difference, span
 from tensorvitals.analysis.diff.settings import parameter_dtypes
 from tensorvitals.analysis.diff.tensors import FirstDivergence
 from tensorvitals.analysis.diff.tolerance import NOISE
-from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.metric_roles import is_objective
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store.read.step_set import StepSet
 
@@ -139,7 +139,7 @@ def _explain_weight(context: DivergenceContext, found: FirstDivergence) -> Cause
 
 def _explain_unread_step(context: DivergenceContext, first: Difference) -> Cause:
     """Explain a gradient that differs in a step in which the runs did not both read layers."""
-    if any(one.name == OBJECTIVE and one.step <= first.step for one in context.metrics):
+    if any(is_objective(one.name) and one.step <= first.step for one in context.metrics):
         where = "The loss differs too, so it began in the data, the weights, forward or the loss."
     else:
         where = "No difference shows in the loss, which points to backward."
@@ -150,7 +150,7 @@ def _explain_gradient(context: DivergenceContext, first: Difference) -> Cause:
     losses = [one for one in context.metrics if is_loss(one.name) and one.step == first.step]
     # The value that backward was called on is stronger evidence than a logged number.
     is_imported = any(reader.imported_from for reader in context.readers)
-    if any(one.name == OBJECTIVE or is_imported for one in losses):
+    if any(is_objective(one.name) or is_imported for one in losses):
         sentence = (
             "It began in the targets, or in the loss's code: outputs agree, the loss does not."
         )

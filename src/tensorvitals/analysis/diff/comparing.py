@@ -17,7 +17,8 @@ from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.recording import Recording
 from tensorvitals.analysis.report import coverage_gaps
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.records import OBJECTIVE, UPDATE_EXTREMES
+from tensorvitals.core.metric_roles import is_objective
+from tensorvitals.core.records import UPDATE_EXTREMES
 
 RunChoice = str | os.PathLike[str] | Recording
 
@@ -133,7 +134,7 @@ def _earliest(found: FirstDivergence | None, metrics: list[Difference]) -> Diffe
         return metrics[0] if metrics else None
     for metric in metrics:
         is_unseen = found.agreed_at is None or metric.step > found.agreed_at
-        if metric.step < found.difference.step and (is_unseen or metric.name == OBJECTIVE):
+        if metric.step < found.difference.step and (is_unseen or is_objective(metric.name)):
             return metric
     return found.difference
 

@@ -14,7 +14,6 @@ from tensorvitals.core.records import (
     GRAD_NORM,
     GRAD_SCALE,
     LEARNING_RATE,
-    OBJECTIVE,
     PART_GRAD_NORM,
     SHARD_GRAD_NORM,
     SYSTEM,
@@ -32,7 +31,7 @@ _TIMING = re.compile(
 
 
 def is_loss(name: str) -> bool:
-    return name == OBJECTIVE or metric_roles.is_loss(name)
+    return metric_roles.is_objective(name) or metric_roles.is_loss(name)
 
 
 def is_learning_rate(name: str) -> bool:

@@ -3,10 +3,12 @@
 import bisect
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer, TensorRefs
 from tensorvitals.capture.step import Step
-from tensorvitals.torch_internals import next_node_number, node_number
+from tensorvitals.torch_internals import has_gradient_hooks, next_node_number, node_number
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 if TYPE_CHECKING:
@@ -62,4 +64,10 @@ class ForwardNodeRanges(StepListener):
         # The forward was compiled, or hides its graph until reentrant checkpointing repeats it.
         reaches_weights = not set(map(id, leaves)).isdisjoint(map(id, self._parameters.tensors()))
         is_hidden = self._bounds and any("Checkpoint" in node.name() for node in found)
-        return [] if reaches_weights or is_hidden else None
+        # A cached loss is a detached scalar, whose hook runs the model again.
+        is_cached = any(
+            type(leaf) is Tensor and not leaf.ndim and has_gradient_hooks(leaf)
+            for leaf in (*tensors, *leaves)
+            if leaf is not None and leaf.is_leaf
+        )
+        return [] if reaches_weights or is_hidden or is_cached else None

@@ -12,7 +12,7 @@ from tensorvitals.cli.render.checklist import checklist_in_brief, checklist_in_f
 from tensorvitals.cli.render.page import SEVERITY_STYLES, Page
 from tensorvitals.cli.render.profile.steps import in_one_line
 from tensorvitals.core.findings import Finding, name_ranks
-from tensorvitals.core.utils.formatting import counted, size
+from tensorvitals.core.utils.formatting import counted, short_name, size
 from tensorvitals.core.utils.permissions import permission_message
 
 _SCREEN_LINES = 40
@@ -25,6 +25,7 @@ _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 def render(report: Report, console: Console) -> list[Text]:
     page = Page(console)
     above = [*_heading(report, page), *page.section("Loss", _losses(report, page))]
+    above += page.section("Metrics", _headlines(report, page))
     is_of_one = report.ranks > 1 and report.layers_rank is not None
     of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
     below = [
@@ -94,12 +95,27 @@ def _losses(report: Report, page: Page) -> list[Text]:
         facts.append(Text.assemble(("last ", "dim"), number(loss.last)))
         if loss.nonfinite:
             facts.append(plain(f"! {loss.nonfinite:,} not finite", "red"))
-        lines += page.wrap(Text("   ").join([_name(loss.name), *facts]), 2)
+        name = _name(loss.name)
+        if loss.module:
+            name.append(" (").append_text(_name(loss.module)).append(")")
+        lines += page.wrap(Text("   ").join([name, *facts]), 2)
         if len(loss.curve) > 1:
             lines.append(_sparkline(loss.curve))
     if report.read_as:
         lines += page.wrap(plain(report.read_as, "dim"), 2)
     return lines
+
+
+def _headlines(report: Report, page: Page) -> list[Text]:
+    def fact(label: str, value: float, step: int | None) -> Text:
+        at = "" if step is None else f" at step {step:,}"
+        return Text.assemble((label and f"{label} ", "dim"), number(value), (at, "dim"))
+
+    rows = [
+        [_name(one.name), Text("   ").join(fact(*parts) for parts in one.facts())]
+        for one in report.headlines
+    ]
+    return [line for row in columns(rows) for line in page.wrap(row, 1)]
 
 
 def _sparkline(values: Sequence[float]) -> Text:
@@ -150,7 +166,8 @@ def _time(report: Report, page: Page) -> list[Text]:
     if (split := report.step_time) is None:
         return []
     title = f"Time (rank {split.rank})" if report.ranks > 1 else "Time"
-    return page.section(title, page.wrap(in_one_line(split), 2))
+    rates = page.wrap(plain(report.throughput), 1) if report.throughput else []
+    return page.section(title, [*page.wrap(in_one_line(split), 2), *rates])
 
 
 def _not_covered(report: Report, page: Page) -> list[Text]:
@@ -202,5 +219,4 @@ def _cost(report: Report) -> Text:
 
 
 def _name(name: str) -> Text:
-    # Keep the end of a long name, which is the most specific part.
-    return plain(f"…{name[1 - _MAX_NAME :]}" if len(name) > _MAX_NAME else name or "(model)")
+    return plain(short_name(name, _MAX_NAME) or "(model)")

@@ -1,6 +1,7 @@
 """Formats counts, names, paths, durations and sizes for findings and commands."""
 
 import linecache
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -56,6 +57,26 @@ def printable(text: str) -> str:
 def module_label(where: str) -> str:
     """Return a module's name for use in a sentence, also for the root or a `Sequential` index."""
     return f"module {where}" if where.isdigit() else where or "the model"
+
+
+def short_name(name: str, width: int) -> str:
+    """Shorten a dotted name to `width`. Its numbers are kept, and as much of its end as fits."""
+    parts = name.split(".")
+    is_kept = [True] * len(parts)
+    is_number = [any(map(str.isdigit, part)) for part in parts]
+    # The word before a bare number says what it counts, so it is dropped after the other words.
+    droppable = [at for at in range(len(parts) - 2) if not is_number[at]]
+    droppable.sort(key=lambda at: parts[at + 1].isdigit())
+    droppable += [at for at in range(len(parts) - 1)[-1:] if not is_number[at]]
+    text = name
+    for at in droppable:
+        if len(text) <= width:
+            break
+        is_kept[at] = False
+        shown = (part if kept else "…" for part, kept in zip(parts, is_kept, strict=True))
+        text = re.sub(r"\.?…[.…]*", "…", ".".join(shown))
+    head = width // 2
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
 
 
 def short_path(path: Path) -> str:

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from tensorvitals.analysis.series import ChartView, MetricSeries
 from tensorvitals.core.errors import UsageError
-from tensorvitals.core.metric_roles import is_loss
-from tensorvitals.core.records import OBJECTIVE, RECOVERY
+from tensorvitals.core.metric_roles import is_loss, is_objective
+from tensorvitals.core.records import RECOVERY
 from tensorvitals.core.utils.table_export import csv_chunks
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.findings import findings_for
@@ -29,7 +29,7 @@ def names(request: ApiRequest) -> dict[str, Any]:
     return {
         "stamp": stamp,
         "names": list(metrics.by_name),
-        "losses": [name for name in metrics.by_name if is_loss(name) or name == OBJECTIVE],
+        "losses": [name for name in metrics.by_name if is_loss(name) or is_objective(name)],
         "ranks": metrics.ranks,
         "rewinds": metrics.rewinds,
         "has_times": math.isfinite(metrics.began),

@@ -47,6 +47,20 @@ export function layer(name) {
   return name || "(model)";
 }
 
+/**
+ * Drops words from the start of a dotted name until it fits, but not its numbers or its last word.
+ * @param {string} name @param {number} width
+ */
+export function shortName(name, width) {
+  const parts = name.split(".");
+  let text = name;
+  for (let at = 0; at < parts.length - 1 && text.length > width; at++) {
+    if (!/\d/.test(parts[at])) parts[at] = "…";
+    text = parts.join(".").replace(/\.?…[.…]*/g, "…");
+  }
+  return text;
+}
+
 /** A config value. @param {unknown} value */
 export function setting(value) {
   if (value === undefined) return "–";

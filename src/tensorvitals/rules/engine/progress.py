@@ -2,7 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from tensorvitals.core.metric_roles import Signed, is_loss, training_loss, training_losses
+from tensorvitals.core.metric_roles import (
+    Signed,
+    is_loss,
+    is_objective,
+    training_loss,
+    training_losses,
+)
 from tensorvitals.core.progress import (
     LOOP_SIGN,
     RL,
@@ -87,7 +93,7 @@ class Progress:
         self.measure = choose_measure(self._request, self.names, self._signs)
         self._update_loss(block)
         name = self.measure.metric
-        is_score = name is not None and not (name == OBJECTIVE or is_loss(name))
+        is_score = name is not None and not (is_objective(name) or is_loss(name))
         metric = Signed(name, self.measure.sign) if name and is_score else None
         if metric != self.score.metric:
             self.score = ScoreTrend(metric)
@@ -126,7 +132,10 @@ class Progress:
             chosen = (self.measure.metric,)
         self.loss_name = training_loss(self.names, chosen)
         # Such losses may oppose each other, although nothing else has shown it.
-        has_several = block.model.optimizers > 1 and len(block.metric(OBJECTIVE)[0]) > (
-            block.last - block.first + 1
-        )
-        self.loss.update(block.curve(training_loss(names, chosen))[1], has_several)
+        self.loss.update(block.curve(training_loss(names, chosen))[1], has_several_losses(block))
+
+
+def has_several_losses(block: "Block") -> bool:
+    """Return whether several optimizers take turns, with more backwards than steps."""
+    backwards = sum(len(block.metric(name)[0]) for name in filter(is_objective, block.metric_names))
+    return block.model.optimizers > 1 and backwards > block.last - block.first + 1

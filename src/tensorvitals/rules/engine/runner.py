@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.findings import OF_DYNAMICS, Finding
 from tensorvitals.core.interrupts import reraise_interrupt
-from tensorvitals.core.metric_roles import is_loss, training_losses
+from tensorvitals.core.metric_roles import is_loss, is_objective, training_losses
 from tensorvitals.core.progress import Request
 from tensorvitals.core.records import (
     CADENCE,
@@ -141,7 +141,8 @@ class RuleRunner:
         step, _, names, values = record
         for index in _loss_indices(names, self._named_losses):
             fact = Fact("loss", step, {"name": names[index], "value": values[index]})
-            if names[index] == OBJECTIVE:
+            if names[index].startswith(OBJECTIVE):
+                fact.data["name"] = OBJECTIVE  # rules tell a step's backwards apart by their order
                 self.notice(fact)
             else:
                 self._logged_losses.append(fact)
@@ -308,5 +309,5 @@ def _loss_indices(names: tuple[str, ...], named: tuple[str, ...]) -> tuple[int, 
     return tuple(
         index
         for index, name in enumerate(names)
-        if name == OBJECTIVE or is_loss(name) or name in named
+        if is_objective(name) or is_loss(name) or name in named
     )

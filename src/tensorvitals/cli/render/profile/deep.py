@@ -6,7 +6,7 @@ from rich.text import Text
 
 from tensorvitals.analysis.performance.profiles import ModuleTime, OpTime, Profile, ProfileSummary
 from tensorvitals.cli.output import columns, plain
-from tensorvitals.core.utils.formatting import counted
+from tensorvitals.core.utils.formatting import counted, short_name
 
 _ROWS = 8
 _NAME_WIDTH = 36
@@ -94,7 +94,7 @@ def _table(titles: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[Text]:
 
 
 def _name(name: str) -> str:
-    return name if len(name) <= _NAME_WIDTH else f"…{name[1 - _NAME_WIDTH :]}"
+    return short_name(name, _NAME_WIDTH)
 
 
 def _ms(seconds: float) -> str:

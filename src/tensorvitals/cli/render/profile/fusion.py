@@ -4,6 +4,7 @@ from rich.text import Text
 
 from tensorvitals.analysis.performance.fusion import Fusion, FusionGroup, label, place
 from tensorvitals.cli.output import columns, indented, plain
+from tensorvitals.core.utils.formatting import module_label, short_name
 
 _SHOWN = 5
 
@@ -34,7 +35,7 @@ def _row(group: FusionGroup) -> list[Text]:
     trial = group.trial
     cells = (
         ops if len(ops) <= 24 else f"{ops[:22]}…{')' * ops.endswith(')')}",
-        where if len(where) <= 24 else f"…{where[-23:]}",
+        where if len(where) <= 24 else short_name(module_label(group.modules[0]), 24),
         group.phase,
         f"{round(group.count, 1):g}",
         _saving(group.saved_seconds, group.gain),

@@ -8,11 +8,19 @@ import * as format from "../format.js";
 import * as state from "../state.js";
 import { metricLines } from "./metrics/lines.js";
 import { findingCard, placeOf } from "./overview/finding.js";
-import { blindSpots, ending, headline, notableLayers } from "./overview/summary.js";
+import {
+  blindSpots,
+  ending,
+  headline,
+  keyFigures,
+  lossName,
+  notableLayers,
+} from "./overview/summary.js";
 
 /** @typedef {import("./overview/types.js").Report} Report */
 
 const MOST_FINDINGS = 100;
+const MOST_LOSSES = 5;
 
 /** @param {HTMLElement} root */
 export function open(root) {
@@ -31,7 +39,7 @@ export function open(root) {
     }
     const { report } = known;
     fill(title, headline(report));
-    fill(aside, ending(report), notableLayers(report), blindSpots(report));
+    fill(aside, ending(report), keyFigures(report), notableLayers(report), blindSpots(report));
     await Promise.all([findings.update(report, isStale), losses.update(report)]);
   };
 }
@@ -80,7 +88,7 @@ function allClear(report) {
 function lossCharts() {
   const [log, zoom] = [toggle("log scale", "log"), unzoom()];
   const absent = notice("No loss has been logged.");
-  const parts = [0, 1].map((index) => {
+  const parts = Array.from({ length: MOST_LOSSES }, (_, index) => {
     const [heading, chart] = [h("h2"), curveChart()];
     const top = h(
       "div",
@@ -120,7 +128,7 @@ function lossCharts() {
         const loss = report.losses[index];
         card.hidden = !loss;
         if (!loss) return;
-        fill(heading, loss.name);
+        fill(heading, lossName(loss));
         const lines = await metricLines(state.all("run"), loss.name, card.clientWidth);
         const height = report.losses.length > 1 ? 200 : 280;
         await chart.draw(lines, { log: log.sync(), marks, onPickMark, height });

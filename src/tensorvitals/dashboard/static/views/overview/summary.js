@@ -16,7 +16,7 @@ export function headline(report) {
     last_step === null ? "no steps yet" : format.steps(report.first_step, last_step),
     report.ranks > 1 && format.counted(report.ranks, "rank"),
     ...report.losses.map(
-      (loss) => `${loss.name} ${format.number(loss.first)} → ${format.number(loss.last)}`,
+      (loss) => `${lossName(loss)} ${format.number(loss.first)} → ${format.number(loss.last)}`,
     ),
     cost && `watching took ${format.number(100 * cost.share, 2)}% of the time`,
     format.bytes(report.disk_bytes),
@@ -26,6 +26,41 @@ export function headline(report) {
     h("span", { class: `badge ${report.state}` }, report.imported_from ?? report.state),
     parts.map((part) => part && h("span", { class: "faint" }, part)),
   ].flat();
+}
+
+/** @param {Report["losses"][number]} loss */
+export function lossName({ name, module }) {
+  return module ? `${name} (${module})` : name;
+}
+
+/** The reward or validation metric, learning rate, gradient norm and speed. @param {Report} report */
+export function keyFigures({ headlines, throughput, ranks }) {
+  const rows = headlines.map(({ role, name, first, last, median, peak }) => {
+    const isProgress = role === "reward" || role === "validation";
+    const start = role === "grad_norm" ? { median } : { first };
+    const facts = Object.entries({ ...start, [isProgress ? "best" : "peak"]: peak, last });
+    const isConstant = [first, median, peak].every((value) => value === last);
+    const text = facts.map(([label, value]) => `${label} ${format.number(value)}`).join(" · ");
+    return [name, isConstant ? format.number(last) : text];
+  });
+  if (throughput) {
+    const { steps_per_second, samples_per_second, tokens_per_second, mfu } = throughput;
+    const about = throughput.is_estimate ? "about " : "";
+    const rates = [
+      `${format.number(steps_per_second, 3)} steps/s`,
+      samples_per_second && `${about}${format.number(samples_per_second, 3)} samples/s`,
+      tokens_per_second && `${about}${format.number(tokens_per_second, 3)} tokens/s`,
+      mfu && `estimated MFU ${format.number(100 * mfu, 3)}%`,
+    ];
+    rows.push([ranks > 1 ? "speed of one rank" : "speed", rates.filter(Boolean).join(" · ")]);
+  }
+  return section(
+    "Key figures",
+    rows.map(([name, text]) => [
+      h("span", { class: "mono" }, name),
+      h("div", { class: "faint" }, text),
+    ]),
+  );
 }
 
 /** How the run, or some of its ranks, failed or was stopped. @param {Report} report */

@@ -32,7 +32,22 @@ export interface Report {
   ranks: number;
   unrecorded_ranks: number[];
   casualties: { rank: number; state: string; last_step: number | null; error: string | null }[];
-  losses: { name: string; first: Float; best: Float; best_step: number | null; last: Float }[];
+  losses: { name: string; module: string | null; first: Float; last: Float }[];
+  headlines: {
+    role: string;
+    name: string;
+    first: Float;
+    last: Float;
+    median: Float;
+    peak: Float;
+  }[];
+  throughput: {
+    steps_per_second: number;
+    samples_per_second: number | null;
+    tokens_per_second: number | null;
+    is_estimate: boolean;
+    mfu: number | null;
+  } | null;
   findings: Finding[];
   layers: { name: string; signal: string; reason: string }[];
   uncovered: { reason: string; names: string[]; signals: string[] }[];

@@ -4,6 +4,8 @@ import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
 
+const LONGEST_NAME = 32;
+
 /**
  * @typedef {object} Tensor
  * @property {string} name
@@ -48,7 +50,11 @@ export function tensorList() {
         title: `${format.layer(tensor.name)} ${kindOf(tensor)}, ${formOf(tensor)}`,
         onclick: () => choose(tensor),
       },
-      h("span", { class: "name" }, h("bdi", {}, format.layer(tensor.name))),
+      h(
+        "span",
+        { class: "name", title: tensor.name },
+        h("bdi", {}, format.shortName(format.layer(tensor.name), LONGEST_NAME)),
+      ),
       h("span", { class: "faint" }, kindOf(tensor)),
       h(
         "span",

@@ -1,0 +1,159 @@
+"""Counts the samples, tokens and FLOPs of the inspected steps, for the report's throughput."""
+
+import re
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tensorvitals.capture.autograd.loss_divisors import AccumulationScale
+from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.step_cost import fan_in
+from tensorvitals.capture.supervision.batch import named_tensors
+from tensorvitals.core.records import ROW, WORKLOAD, Fact
+from tensorvitals.torch_internals import own_parameters, version_of
+
+_MAX_FACTS = 256
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+# Where layers cannot be seen, these names suggest that some layer does not get every token.
+_SEES_SOME_TOKENS = re.compile(r"expert|moe|router|encoder|vision|visual|cross|shared")
+
+
+class WorkloadCounter(StepListener):
+    """Emits the `workload` fact. A count that is in doubt is None."""
+
+    only_inspects = True
+
+    def __init__(
+        self, config: WatchConfig, recorder: Recorder, accumulation: AccumulationScale
+    ) -> None:
+        self.batch_sizes: set[int] = set()  # the first dimensions of the training's inputs
+        self._model_index = config.model_index
+        self._batch_dim = config.settings.batch_dim
+        self._recorder = recorder
+        self._accumulation = accumulation
+        self._facts = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._samples = 0
+        self._tokens = 0
+        self._repeats_calls = False  # as siamese and unrolled models do, on unknown samples
+        self._has_several_updates = False
+        self._has_updated = False
+        self._called: dict[str, int] = {}  # the backwards before each layer's latest call
+        # The latest counted input, with the backwards before it and its version.
+        self._counted: tuple[int, weakref.ref[Tensor], int] | None = None
+
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if not step.inspects_loss:
+            return
+        # The Trainer passes this to a model whose loss it does not divide itself.
+        self._accumulation.is_known_total |= inputs[1].get("num_items_in_batch") is not None
+        arguments = [one for one in named_tensors(layer.module, inputs) if one.tensor.ndim]
+        if not arguments:
+            return
+        tensor = next((a for a in arguments if a.name == "input_ids"), arguments[0]).tensor
+        self.batch_sizes.add(len(tensor))
+        self._has_several_updates |= self._has_updated
+        is_repeat = self._called.get(layer.name) == step.backwards
+        self._repeats_calls |= is_repeat
+        self._called[layer.name] = step.backwards
+        version = 0 if tensor.is_inference() else version_of(tensor)
+        if self._counted is not None and not is_repeat:
+            backwards, counted, counted_version = self._counted
+            # A later part of the model, or the same batch again, as under SAM or L-BFGS.
+            if backwards == step.backwards or (counted() is tensor and counted_version == version):
+                return
+        self._counted = step.backwards, weakref.ref(tensor), version
+        is_ids = tensor.dtype in (torch.int32, torch.int64)
+        if tensor.ndim > max(self._batch_dim, not is_ids):
+            self._samples += tensor.shape[self._batch_dim]
+        if is_ids and tensor.ndim == 2:
+            self._tokens += tensor.numel()
+
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        self._has_updated = step.inspects_loss
+
+    def on_step_end(self, step: Step) -> None:
+        if self._called and step.is_complete and self._facts < _MAX_FACTS:
+            self._facts += 1
+            is_clear = not self._has_several_updates
+            samples = self._samples if is_clear and not self._repeats_calls else 0
+            self._recorder.after_sync(self._emit, step.number, samples, self._tokens * is_clear)
+        self._reset()
+
+    def _emit(self, step: int, samples: int, tokens: int) -> None:
+        layers = self._model_index.layers
+        tokens *= any(isinstance(layer.module, nn.Embedding) for layer in layers)
+        data = {
+            "samples": samples or None,
+            "tokens": tokens or None,
+            "flops": self._flops(tokens) or None,
+            "device": self._device_name(),
+        }
+        self._recorder.sink.add_fact(Fact(WORKLOAD, step, data))
+
+    def _flops(self, tokens: int) -> int:
+        """Count the products with weights, or return 0 if some weight's use is unknown."""
+        rows = np.frombuffer(self._recorder.accumulator.rows(), ROW)
+        series = self._recorder.sink.series
+        counts = {
+            (key.name, key.signal): count
+            for index, count in zip(rows["series"].tolist(), rows["count"].tolist(), strict=True)
+            if (key := series[index]).mode == "train" and not key.slot
+        }
+        layers = self._model_index.layers
+        sees_layers = any(counts.get((layer.name, "output")) for layer in layers[1:] or layers)
+        total = 0
+        for layer in layers:
+            module = layer.module
+            weights = [w for w in own_parameters(module).values() if w is not None]
+            if any(map(nn.parameter.is_lazy, weights)):
+                return 0
+            # A weight whose first dimension is 1 is broadcast, like a table of positions.
+            matrices = [w for w in weights if w.ndim > 1 and (len(w) > 1 or w.ndim == 2)]
+            if not matrices or isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm):
+                continue
+            is_linear = isinstance(module, nn.Linear) or "nx" in vars(module)
+            if not (is_linear or isinstance(module, _CONVOLUTIONS)):
+                return 0
+            weight = matrices[0]
+            if sees_layers:
+                outputs = counts.get((layer.name, "output"), 0)
+                if not outputs and not (layer.selected and _is_idle(layer.name, counts)):
+                    return 0
+                products = outputs * fan_in(module, weight)
+                passes = 1 + ((layer.name, "output_grad") in counts or weight.requires_grad)
+            elif is_linear and weight.requires_grad and not _SEES_SOME_TOKENS.search(layer.name):
+                products = tokens * weight.numel()
+                passes = 2
+            else:
+                return 0
+            total += 2 * products * (passes + weight.requires_grad)
+        return total
+
+    def _device_name(self) -> str | None:
+        devices = {w.device for w in self._model_index.parameters.tensors() if w is not None}
+        is_parallel = any(isinstance(x.module, nn.DataParallel) for x in self._model_index.layers)
+        if len(devices) > 1 or is_parallel or not any(one.type == "cuda" for one in devices):
+            return None
+        return torch.cuda.get_device_name(devices.pop())
+
+
+def _is_idle(name: str, counts: dict[tuple[str, str], int]) -> bool:
+    """Return whether a layer that was not called had no part in the step, like an idle expert.
+
+    A fused loss uses the output layer's weight without calling the layer, and it may be tied.
+    """
+    return (f"{name}.weight", "weight") in counts and (
+        f"{name}.weight",
+        "weight_grad",
+    ) not in counts
