@@ -11,6 +11,7 @@ from exact import assert_stats_match, exact_stats, same_bits
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals.core.records import SIGNALS
 from tensorvitals.rules import NonFinite
 
 SAMPLED_PAST = 4096  # weights; the update of a larger tensor is taken from a sample
@@ -205,7 +206,8 @@ class Witness:
 
 
 def rows_of(recording):
-    rows = recording.stats(mode=None).to_pylist()
+    """Return the rows of the training's own tensors, without those of probes."""
+    rows = [row for row in recording.stats(mode=None).to_pylist() if row["signal"] in SIGNALS]
     by_key = {(r["step"], r["mode"], r["name"], r["signal"], r["slot"]): r for r in rows}
     assert len(by_key) == len(rows)
     return by_key

@@ -10,7 +10,7 @@ from recorded import SERIES, output_of, quick_rows, record, rows_of, start, tens
 from torch import nn
 
 import tensorvitals as vitals
-from tensorvitals.core.records import ROW, MetricsRecord, SeriesKey
+from tensorvitals.core.records import ROW, SIGNALS, MetricsRecord, SeriesKey
 from tensorvitals.store import RunReader
 
 
@@ -86,7 +86,7 @@ def test_equal_runs_are_identical_and_say_in_how_much(train):
     a = train()
     diff = vitals.diff(a, vitals.load(train()))
     assert (diff.first, diff.verdict, diff.growth, diff.settings) == (None, "identical", [], [])
-    assert diff.compared.tensors == vitals.load(a).stats().num_rows
+    assert diff.compared.tensors == vitals.load(a).stats(signal=SIGNALS).num_rows
     assert f"{diff.compared.tensors} tensors" in diff.summary
     assert [one.name for one in diff.metrics] == ["step_time"]
 

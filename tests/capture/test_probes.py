@@ -397,6 +397,9 @@ class Sampled(BuiltInProbe):
         self.ops = ops
         self.calls = 0
 
+    def __deepcopy__(self, memo):
+        return self  # so that the test sees the calls
+
     def wants(self, name, module):
         return name == "0"
 
@@ -446,7 +449,7 @@ def test_an_early_rule_sees_each_step_once_and_soon_live_and_offline():
         def check(self, block):
             steps = block.stats("unit_mean").steps.tolist()
             assert steps == list(range(block.first, block.last + 1))
-            assert not block.stats("output").present.any()
+            assert block.stats("output").present.all()
             yield self.finding(step=block.first, where="", message=str(block.last), severity="note")
 
     recording = Training().record(150, probes=UnitMeans(), rules=[Early()])

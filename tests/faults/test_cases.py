@@ -8,7 +8,7 @@ import pytest
 import torch
 from audit import experiment_cases
 from crossing import slow
-from faults import faulty, later, look_alikes
+from faults import collapses, faulty, later, look_alikes
 from faults.kit import Case
 
 import tensorvitals as vitals
@@ -25,7 +25,7 @@ def from_script(path):
 
 
 SCRIPTS = [from_script(path) for path in sorted((Path(__file__).parent / "cases").glob("*.py"))]
-CASES = [*SCRIPTS, *faulty.CASES, *look_alikes.CASES, *later.CASES]
+CASES = [*SCRIPTS, *faulty.CASES, *look_alikes.CASES, *later.CASES, *collapses.CASES]
 
 
 def in_default_suite():

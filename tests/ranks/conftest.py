@@ -34,6 +34,7 @@ OF_SIZE = {
     2: [
         *(f"pipeline-{fault}" for fault in ("none", "forward", "backward")),
         "reduced_by_hand",
+        *("experts-alike", "experts-apart", "noise"),
         *(f"tokens-{divisor}" for divisor in ("own", "global", "even")),
         "sequence_parallel",
         "constant_shard",

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from heap_tuning import freeze_heap
+from mixtures import Mixture
 from stacks import Block, Net, Training, fragile_net, whole
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -473,6 +474,35 @@ def fsdp1(folder, keeps_parameters):
 
     initial = [weight.detach() for weight in Training("plain").net.parameters()]
     return {"losses": [train(False), train(True)], "initial": initial}
+
+
+def experts(folder, how):
+    """Each rank's tokens go to one expert. If they are "apart", the ranks use half in all."""
+    torch.manual_seed(0)
+    mixture = Mixture(experts=4, layout="stacked")
+    with torch.no_grad():
+        mixture.w.bias[dist.get_rank() * (how == "apart")] = 20
+    model = nn.parallel.DistributedDataParallel(mixture, init_sync=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    torch.manual_seed(dist.get_rank())
+    rules = [vitals.rules.ExpertCollapse(steps=2)]
+    with vitals.watch(model, optimizer, dir=folder, rules=rules):
+        for _ in range(6):
+            model(torch.randn(100 + 200 * dist.get_rank(), 12)).square().mean().backward()
+            optimizer.step()
+
+
+def noise(folder):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2048, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    torch.manual_seed(dist.get_rank())
+    with vitals.watch(model, optimizer, dir=folder, rules=[]):
+        for _ in range(4):
+            optimizer.zero_grad()
+            for context in (model.no_sync, contextlib.nullcontext):
+                with context():  # a sample's gradient has a mean of 1 and a variance of 64
+                    model(1 + 8 * torch.randn(8, 2048)).mean().backward()
+            optimizer.step()
 
 
 def main(folder, *scenarios):

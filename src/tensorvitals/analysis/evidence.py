@@ -16,6 +16,8 @@ _STEPS_AFTER = 20
 _SIGNAL_BY_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
 _SERIES_BY_KIND = {
     "dead_units": ("output", "zeros"),
+    "embedding_collapse": ("embedding_rank", "mean"),
+    "expert_collapse": ("router_entropy", "mean"),
     "exploding_gradient": ("weight_grad", "rms"),
     "input_scale": ("input", "rms"),
     "no_gradient": ("weight_grad", "rms"),

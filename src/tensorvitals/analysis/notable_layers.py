@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tensorvitals.analysis.probe_summary import summarize_probes
 from tensorvitals.analysis.rank_merging import merge_ranks
 from tensorvitals.analysis.selection import LabelFilter, where_label
 from tensorvitals.core.findings import Finding
@@ -23,7 +24,8 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.step_set import StepSet
 
 _MAX_LAYERS = 6
-_MAX_PROBES = 4
+_MAX_PROBES = 6
+_PROBE_STEPS = 2048  # the last ones, of which a built-in probe samples a few
 _WINDOW = 5  # steps averaged at each end, against the noise of single batches
 _WINDOW_ROWS = 400_000  # with many ranks, average fewer steps to stay under this many rows
 _GROWTH = 3.0
@@ -70,6 +72,16 @@ class _TrainingRows:
             "stats", StepSet.of_spans(chosen, chosen), self._ranks, _TRAINING.keep
         )
         return merge_ranks(rows, self._placements) if len(self._ranks) > 1 else rows
+
+    def of_probes(self, first: int, last: int) -> pa.RecordBatch:
+        """Return the probes' rows of the last of these steps, with each rank's on its own."""
+
+        def keep(rows: pa.RecordBatch) -> Column:
+            is_probe = where_label(rows["signal"], lambda signal: signal not in SIGNALS)
+            return np.asarray(is_probe & _TRAINING.keep(rows))
+
+        steps = StepSet.between(max(first, last - _PROBE_STEPS // len(self._ranks)), last)
+        return self._reader.rows("stats", steps, self._ranks, keep)
 
     def steps(self, rank: int, first: int, last: int) -> tuple[list[int], int]:
         """Return the steps in which a rank read layers, and about how many rows all have in one."""
@@ -138,32 +150,16 @@ def notable_layers(
         notable += _changes(early, late, "" if nan_from is None else f" by step {last_steps[-1]}")
         notable += _mostly_zeros(late)
         notable += _updates(late)
-        probe_peaks = list(_probe_peaks(last_rows))
+        of_probes = training.of_probes(step_chunks[-2:][0][0], last_steps[-1])
+        probe_peaks = [
+            NotableLayer(s.name, s.signal, say) for s, say in summarize_probes(of_probes)
+        ]
     return notable[:_MAX_LAYERS] + probe_peaks[:_MAX_PROBES]
 
 
 def _is_computed(signal: str) -> bool:
     """Return whether the training computed a signal's tensors, unlike its data or a probe's."""
     return signal != "input" and signal in SIGNALS
-
-
-def _probe_peaks(rows: pa.RecordBatch) -> Iterator[NotableLayer]:
-    """Yield, for each probe's signal, the series with the highest mean over these rows."""
-    mean = schemas.to_numpy(rows["mean"])
-    is_probe = where_label(rows["signal"], lambda signal: signal not in SIGNALS)
-    used = np.flatnonzero(is_probe & np.isfinite(mean))
-    keys = schemas.series_keys(rows)[used]
-    _, firsts, group = np.unique(keys, return_index=True, return_inverse=True)
-    means = np.bincount(group, mean[used]) / np.bincount(group)
-    levels = dict(zip(schemas.series_at(rows, used[firsts]), means.tolist(), strict=True))
-    for signal in sorted({series.signal for series in levels}):
-        own = {series: level for series, level in levels.items() if series.signal == signal}
-        top = max(own, key=own.__getitem__)
-        slot = f"[{top.slot}]" if any(series.slot for series in own) else ""
-        reason = f"{signal}{slot} ends at {own[top]:.3g}"
-        if len(own) > 1:
-            reason += f", the highest of {len(own):,} (lowest {min(own.values()):.3g})"
-        yield NotableLayer(top.name, signal, reason)
 
 
 def _ends_in_nan(training: _TrainingRows, first: int, last: int) -> bool:

@@ -33,6 +33,17 @@ def largest_growth(before: MomentsBatch, after: MomentsBatch) -> float:
     return math.sqrt(max(ratios, default=0.0))
 
 
+def were_clamped(before: MomentsBatch, after: MomentsBatch, tolerance: float) -> bool:
+    """Return whether every gradient was cut off at the same magnitude."""
+    pairs = [(before[at], after[at]) for at in nonzero_indices(before)]
+    limit = max((max(-new.min, new.max) for _, new in pairs), default=0.0)
+    return any(max(-old.min, old.max) > limit * (1 + tolerance) for old, _ in pairs) and all(
+        math.isclose(max(min(was, limit), -limit), now, rel_tol=tolerance)
+        for old, new in pairs
+        for was, now in ((old.min, new.min), (old.max, new.max))
+    )
+
+
 def _is_multiple(before: Moments, after: Moments, factor: float, tolerance: float) -> bool:
     slack = tolerance * factor * max(-before.min, before.max)
     return (

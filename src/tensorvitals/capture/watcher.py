@@ -34,6 +34,7 @@ from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.nonfinite.unread_validation import UnreadValidation
 from tensorvitals.capture.overhead import OverheadMeter
 from tensorvitals.capture.parameters import ParameterRecorder
+from tensorvitals.capture.probes.base import ProbeContext
 from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.probes.schedule import ProbeSchedule
 from tensorvitals.capture.protocols import Sink
@@ -112,7 +113,8 @@ class Watcher:
         """Order the listeners, and install the hooks: all of them or, after an interrupt, none."""
         config = self.config
         parameters = config.model_index.parameters
-        probes = [ProbeListener(p, self.recorder, self.calls, parameters) for p in config.probes]
+        context = ProbeContext(config.model_index, self.recorder, self.gradients.latest)
+        probes = [ProbeListener(probe, self.calls, context) for probe in config.probes]
         self.listeners.extend(
             [
                 self._tracker,  # first, so that the others see the model as it is now

@@ -38,6 +38,8 @@ KINDS = (
     "not_optimized",
     "wrong_mode",
     "repeated_batch",
+    "expert_collapse",
+    "embedding_collapse",
     "dead_units",
     "saturated",
     "exploding_gradient",

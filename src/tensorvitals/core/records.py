@@ -50,6 +50,16 @@ def flags_of_number(value: float) -> int:
     )
 
 
+# The signals of built-in probes.
+EXPERT_LOAD = "expert_load"
+ROUTER_ENTROPY = "router_entropy"
+ADAM_RATIO = "adam_ratio"
+CLIPPED = "clipped"
+NOISE_SCALE = "noise_scale"
+LOG_Z = "log_z"
+EMBEDDING_RANK = "embedding_rank"
+EMBEDDING_SIMILARITY = "embedding_similarity"
+
 # Metrics that `watch` logs by itself.
 GRAD_NORM = "optimizer/grad_norm"
 SHARD_GRAD_NORM = "optimizer/shard_grad_norm"  # in place of GRAD_NORM, where weights are sharded

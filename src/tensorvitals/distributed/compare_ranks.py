@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.records import Fact
+from tensorvitals.core.module_names import owner
+from tensorvitals.core.records import EXPERT_LOAD, ROUTER_ENTROPY, Fact
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.distributed.placements import Placements
 from tensorvitals.rules import Rule
@@ -21,7 +22,8 @@ from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.history import timings_by_rank
 from tensorvitals.store.read.step_set import StepSet
 
-_SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad")
+_OF_ROUTERS = (EXPERT_LOAD, ROUTER_ENTROPY)
+_SIGNALS = ("input", "weight", "weight_grad", "update", "output_grad", *_OF_ROUTERS)
 _STATISTICS = ("count", "zeros", "nans", "min", "max", "mean", "std", "rms")
 # A window's steps times its ranks, which bounds its memory.
 _WINDOW_ROWS = 1024
@@ -115,8 +117,8 @@ def _read(
     rank_at = np.searchsorted(ranks, schemas.to_numpy(rows["rank"]))
     keys = schemas.series_keys(rows)
 
-    def rank_grid(signal: str) -> RankGrid:
-        own = np.flatnonzero(_has_label(rows["signal"], signal))
+    def rank_grid(is_own: Column) -> RankGrid:
+        own = np.flatnonzero(is_own)
         _, firsts, inverse = np.unique(keys[own], return_index=True, return_inverse=True)
         order = np.argsort(firsts)
         cells = step_at[own], np.argsort(order)[inverse], rank_at[own]
@@ -133,7 +135,10 @@ def _read(
             {name: spread(schemas.to_numpy(rows[name]), np.nan) for name in _STATISTICS},
         )
 
-    signals = {signal: rank_grid(signal) for signal in _SIGNALS}
+    chosen = {signal: _has_label(rows["signal"], signal) for signal in _SIGNALS}
+    chosen["mixture_grad"] = chosen["output_grad"]
+    chosen["output_grad"] = chosen["output_grad"] & _has_label(rows["name"], "")
+    signals = {signal: rank_grid(is_own) for signal, is_own in chosen.items()}
     timings = timings_by_rank(reader, ranks.tolist(), span)
     facts: dict[int, list[Fact]] = {}
     for event in events:
@@ -144,7 +149,10 @@ def _read(
 
 
 def _is_wanted(rows: pa.RecordBatch) -> Column:
-    is_of_a_layer = _has_label(rows["signal"], "output_grad") & ~_has_label(rows["name"], "")
+    names = rows["name"].dictionary.to_pylist()
+    routers = np.unique(schemas.to_numpy(rows["name"])[_has_label(rows["signal"], EXPERT_LOAD)])
+    is_kept = _has_label(rows["name"], "", *(owner(names[at]) for at in routers.tolist()))
+    is_of_a_layer = _has_label(rows["signal"], "output_grad") & ~is_kept
     is_whole_step = np.equal(*schemas.step_bounds(rows))
     wanted: Column = _has_label(rows["signal"], *_SIGNALS) & _has_label(rows["mode"], "train")
     return np.asarray(wanted & is_whole_step & ~is_of_a_layer)

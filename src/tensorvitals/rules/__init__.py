@@ -17,8 +17,10 @@ from tensorvitals.rules.consistency import EvalMismatch, PrecisionLoss, StaleSta
 from tensorvitals.rules.dead_units import DeadUnits
 from tensorvitals.rules.divergence import Divergence
 from tensorvitals.rules.duplicate_data import DuplicateData
+from tensorvitals.rules.embedding_collapse import EmbeddingCollapse
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.expert_collapse import ExpertCollapse
 from tensorvitals.rules.gradient_misscaled import GradientMisscaled
 from tensorvitals.rules.gradients import ExplodingGradient, VanishingGradient
 from tensorvitals.rules.growth import ActivationGrowth, UpdateSize
@@ -108,6 +110,8 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     EvalMismatch,
     StaleState,
     PrecisionLoss,
+    ExpertCollapse,
+    EmbeddingCollapse,
 )
 
 __all__ = [
@@ -118,8 +122,10 @@ __all__ = [
     "DeadUnits",
     "Divergence",
     "DuplicateData",
+    "EmbeddingCollapse",
     "EntropyCollapse",
     "EvalMismatch",
+    "ExpertCollapse",
     "ExplodingGradient",
     "FutureLeak",
     "GradientMisscaled",

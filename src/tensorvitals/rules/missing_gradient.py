@@ -131,6 +131,10 @@ class NoGradient(LayerRule):
         seen &= ~(
             gradient.present & ~has_gradient_flow & layer_predicates.zero_init_steps(block)[:, None]
         )
+        # Whether a router leaves too many experts idle is for `expert_collapse` to judge.
+        seen &= has_gradient_flow | ~layer_predicates.beside_a_busy_expert(
+            block, weight, has_gradient_flow
+        )
         for where, columns in self._zero_parts.items():
             if (gradient.rms[:, columns] > 0).any(0).all():
                 self._recovered.add(where)

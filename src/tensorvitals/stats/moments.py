@@ -203,6 +203,14 @@ class MomentsBatch:
         batch.squares = float(np.float64(self.squares) / scale / scale)
         return batch
 
+    def repeated(self, count: int) -> "MomentsBatch":
+        """Return the batch in which each tensor holds its values `count` times."""
+        batch = MomentsBatch(bytearray(self.packed), self.flags, self.squares * count)
+        table = np.frombuffer(batch.packed, PACKED)
+        for name in ("size", "zeros", "nans", "infs", "m2", "abs_sum"):
+            table[name] *= count
+        return batch
+
     def flagged(self) -> list[int]:
         """Return the indices of the tensors that hold NaN or Inf."""
         if not self.flags:

@@ -39,19 +39,31 @@ your own. On a GPU, pass tensors to `step.record` and avoid `.item()`: the value
 the step's one copy to the host, and nothing synchronizes.
 """
 
+from tensorvitals.capture.probes.adam_ratio import AdamRatio
 from tensorvitals.capture.probes.base import Probe, ProbeStep
+from tensorvitals.capture.probes.clipping import Clipping
+from tensorvitals.capture.probes.embedding_rank import EmbeddingRank
+from tensorvitals.capture.probes.experts import Experts
+from tensorvitals.capture.probes.log_normalizer import LogNormalizer
+from tensorvitals.capture.probes.noise_scale import NoiseScale
 
 __all__ = ["Probe", "ProbeStep", "defaults"]
 
 # The built-in probes. Each is one file in this package, and is listed here.
-_BUILT_IN: tuple[type[Probe], ...] = ()
+_BUILT_IN: tuple[type[Probe], ...] = (
+    Experts,
+    AdamRatio,
+    Clipping,
+    NoiseScale,
+    LogNormalizer,
+    EmbeddingRank,
+)
 
 
 def defaults() -> list[Probe]:
     """Return new instances of the built-in probes, which `watch` uses unless `probes` is given.
 
     Returns:
-        A list to extend, as in `probes=[*vitals.probes.defaults(), MyProbe()]`. It is empty in
-        this version.
+        A list to extend, as in `probes=[*vitals.probes.defaults(), MyProbe()]`.
     """
     return [kind() for kind in _BUILT_IN]

@@ -1,15 +1,17 @@
 """The base class of probes, and the object through which they record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.capture.backends import Backend, DeferredResult
-from tensorvitals.capture.model_index import TensorRefs
+from tensorvitals.capture.model_index import ModelIndex, TensorRefs
+from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step_cost import ProbeCost
 from tensorvitals.core.errors import UsageError
 from tensorvitals.stats.moments import MomentsBatch
@@ -96,6 +98,14 @@ class Probe:
         """
 
 
+class ProbeContext(NamedTuple):
+    """The parts of a run that a built-in probe may use."""
+
+    model_index: ModelIndex
+    recorder: Recorder
+    gradients: DeferredResult[MomentsBatch | None]  # of the latest backward, after the sync
+
+
 class BuiltInProbe(Probe):
     """A probe that is on by default, and so must fit the overhead budget.
 
@@ -109,16 +119,27 @@ class BuiltInProbe(Probe):
     """
 
     every = 8
+    context: ProbeContext  # each run has its own copy of the probe
+
+    def before_backward(self, step: "ProbeStep", roots: list[Any]) -> None:
+        """Observe the autograd graph of a loss, from the nodes that backward is called on."""
+
+    def after_backward(self, step: "ProbeStep") -> None:
+        """Observe the gradients of each backward, before they are clipped or unscaled."""
+
+    def record_later(self, step: "ProbeStep", compute: Callable[[], float | None]) -> None:
+        """Record a value for the whole model, which needs readings that are still on a device."""
+        step._record_later("", compute)
 
 
 class Measurement(NamedTuple):
     """What one call of `record` or `record_stats` measured: a row for each slot."""
 
-    name: str
+    names: tuple[str, ...]
     signal: str
     first_slot: int
-    slots: int
-    read: DeferredResult[MomentsBatch]
+    slots: int  # of each name
+    read: DeferredResult[MomentsBatch | None]
 
 
 class ProbeStep:
@@ -149,7 +170,12 @@ class ProbeStep:
         self._gaps = gaps
 
     def record(
-        self, name: str, value: Tensor | float | Sequence[float], *, signal: str | None = None
+        self,
+        name: str,
+        value: Tensor | float | Sequence[float],
+        *,
+        signal: str | None = None,
+        count: int = 1,
     ) -> None:
         """Record a scalar, or one value for each head or expert.
 
@@ -158,6 +184,8 @@ class ProbeStep:
             value: A number, or a tensor or list of at most one dimension and 4,096 values. The
                 value at index i is stored under slot i. Of a DTensor, the local shard is stored.
             signal: Which of the probe's signals it is, if the probe has several.
+            count: How many items, such as tokens, each value is the mean of. It is stored as the
+                row's `count`, and weighs the value when micro-batches or ranks are merged.
 
         Raises:
             UsageError: If the value has another shape, or the signal is not the probe's.
@@ -171,10 +199,43 @@ class ProbeStep:
                 f"record takes a real scalar or a vector of at most {MAX_SLOTS} values, but got "
                 f"{value.dtype} of shape {tuple(value.shape)}. Reduce it, or use record_stats."
             )
+        if not isinstance(count, int) or count < 1:
+            raise UsageError(f"count takes a whole number from 1, but got {count!r}.")
         if value.numel():
             self.add_cost(_OPS_PER_RECORD)
             read = self._backend.measure_elements(value)
-            self._measured.append(Measurement(name, signal, 0, value.numel(), read))
+            weighted = read if count == 1 else lambda: read().repeated(count)
+            self._measured.append(Measurement((name,), signal, 0, value.numel(), weighted))
+
+    def record_each(
+        self, names: Sequence[str], values: Tensor, *, signal: str | None = None
+    ) -> None:
+        """Record one value for each of several names, for the cost of one `record`.
+
+        Args:
+            names: What each value belongs to.
+            values: A vector with a value for each name.
+            signal: Which of the probe's signals it is, if the probe has several.
+
+        Raises:
+            UsageError: If the lengths differ, or the signal is not the probe's.
+        """
+        if not isinstance(values, Tensor) or not names or values.shape != (len(names),):
+            raise UsageError(f"record_each takes a vector with a value for each of {names!r}.")
+        signal = [self._checked_signal(name, signal) for name in names][-1]
+        self.add_cost(_OPS_PER_RECORD)
+        read = self._backend.measure_elements(self.local(values))
+        self._measured.append(Measurement(tuple(names), signal, 0, 1, read))
+
+    def _record_later(self, name: str, compute: Callable[[], float | None]) -> None:
+        """Record what `compute` returns once the step's readings are on the host, unless None."""
+
+        def read() -> MomentsBatch | None:
+            value = compute()
+            return None if value is None else MomentsBatch.of_elements(np.array([value]))
+
+        self.add_cost(_OPS_PER_RECORD)
+        self._measured.append(Measurement((name,), self._checked_signal(name, None), 0, 1, read))
 
     def record_stats(
         self, name: str, tensor: Tensor, *, slot: int = 0, signal: str | None = None
@@ -196,7 +257,8 @@ class ProbeStep:
         if not isinstance(slot, int) or not 0 <= slot < MAX_SLOTS:
             raise UsageError(f"slot takes a whole number below {MAX_SLOTS}, but got {slot!r}.")
         self.add_cost(_OPS_PER_RECORD, tensor.numel())
-        self._measured.append(Measurement(name, signal, slot, 1, self._backend.measure((tensor,))))
+        read = self._backend.measure((tensor,))
+        self._measured.append(Measurement((name,), signal, slot, 1, read))
 
     def add_cost(self, ops: int, values: int = 0) -> None:
         """Count the probe's work, so that a budget can allow for it. Recording counts itself.

@@ -1,5 +1,6 @@
 """Checks the `probes` argument, and runs each probe as a listener of the step machine."""
 
+import copy
 import functools
 import traceback
 from collections.abc import Callable, Iterable
@@ -9,15 +10,21 @@ from typing import Any
 from torch import Tensor
 
 from tensorvitals import torch_internals
+from tensorvitals.capture.autograd.walk import root_nodes
 from tensorvitals.capture.backends import Number
 from tensorvitals.capture.guard import reraise_if_users
 from tensorvitals.capture.hooks.call_stack import EVAL, IGNORE, TRAIN, ModuleCallStack
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
-from tensorvitals.capture.model_index import Layer, TensorRefs
+from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.probes import defaults
-from tensorvitals.capture.probes.base import BuiltInProbe, Measurement, Probe, ProbeStep
-from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.probes.base import (
+    BuiltInProbe,
+    Measurement,
+    Probe,
+    ProbeContext,
+    ProbeStep,
+)
 from tensorvitals.capture.settings import as_tuple
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.step_cost import ProbeCost
@@ -65,15 +72,16 @@ class ProbeListener(StepListener):
     switched off. `ProbeSchedule` pauses this listener in the steps that the probe leaves out.
     """
 
-    def __init__(
-        self, probe: Probe, recorder: Recorder, calls: ModuleCallStack, parameters: TensorRefs
-    ) -> None:
+    def __init__(self, probe: Probe, calls: ModuleCallStack, context: ProbeContext) -> None:
+        if isinstance(probe, BuiltInProbe):  # it keeps state, and may be given to several runs
+            probe = copy.deepcopy(probe)
+            probe.context = context
         self.probe = probe
         self._signals = signals_of([probe])
-        self._recorder = recorder
+        self._recorder = context.recorder
         self._calls = calls
-        self._parameters = parameters
-        self._series: dict[tuple[str, str, int, int, str], list[int]] = {}
+        self._parameters = context.model_index.parameters
+        self._series: dict[tuple[tuple[str, ...], str, int, int, str], list[int]] = {}
         self._is_updating = False  # False in a step that a GradScaler skips
         self._is_off = False
         self._is_built_in = isinstance(probe, BuiltInProbe)
@@ -103,6 +111,14 @@ class ProbeListener(StepListener):
             calls.mode = mode
         self._record_in_forward(measured)
 
+    def before_backward(self, step: Step, roots: Any) -> None:
+        if isinstance(probe := self.probe, BuiltInProbe) and self._overrides("before_backward"):
+            self._run(step, probe.before_backward, root_nodes(roots))
+
+    def after_backward(self, step: Step) -> None:
+        if isinstance(probe := self.probe, BuiltInProbe) and self._overrides("after_backward"):
+            self._run(step, probe.after_backward)
+
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         self._is_updating = True
 
@@ -127,7 +143,13 @@ class ProbeListener(StepListener):
         self._is_updating = False
 
     def _overrides(self, event: str) -> bool:
-        return getattr(type(self.probe), event) is not getattr(Probe, event)
+        return getattr(type(self.probe), event) is not getattr(BuiltInProbe, event)
+
+    def _run(self, step: Step, method: Callable[..., None], *args: Any) -> None:
+        if step.recorded:
+            measured: list[Measurement] = []
+            self._call(method, self._new_step(measured, {}), *args)
+            self._record(measured, TRAIN)
 
     def _new_step(
         self, measured: list[Measurement], kwargs: dict[str, Any], grad_scale: Tensor | float = 1.0
@@ -188,11 +210,15 @@ class ProbeListener(StepListener):
         if float(was_skipped):
             return
         recorder = self._recorder
-        for name, signal, first_slot, slots, read in measured:
-            key = name, signal, first_slot, slots, mode
+        for names, signal, first_slot, slots, read in measured:
+            if (batch := read()) is None:
+                continue
+            key = names, signal, first_slot, slots, mode
             if key not in self._series:
                 chosen = range(first_slot, first_slot + slots)
-                self._series[key] = [recorder.series(name, signal, slot, mode) for slot in chosen]
+                self._series[key] = [
+                    recorder.series(name, signal, slot, mode) for name in names for slot in chosen
+                ]
                 if recorder.gap_reasons.get(("", signal)) == _NOTHING_RECORDED:
                     del recorder.gap_reasons["", signal]
-            recorder.merge(self._series[key], read())
+            recorder.merge(self._series[key], batch)

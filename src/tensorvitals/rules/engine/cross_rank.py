@@ -45,7 +45,9 @@ class CrossRankBlock:
 
     steps: list[int]
     placements: list[Placement]  # one for each rank
-    signals: Mapping[str, RankGrid]  # "input", those of parameters, and the model's "output_grad"
+    # "input", those of parameters and routers, the model's "output_grad", and under "mixture_grad"
+    # that of each mixture of experts.
+    signals: Mapping[str, RankGrid]
     is_end: bool  # whether this is the last window of a run that has ended
     timings: Mapping[int, NDArray[np.void]] = field(default_factory=dict)  # `TIMING`, by rank
     facts: Mapping[int, list[Fact]] = field(default_factory=dict)  # by rank

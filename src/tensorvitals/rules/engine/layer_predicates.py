@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.module_names import owner
-from tensorvitals.core.records import SeriesKey
+from tensorvitals.core.module_names import lineage, owner
+from tensorvitals.core.records import EXPERT_LOAD, SeriesKey
 from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.model_info import ModelInfo
 
@@ -81,3 +81,21 @@ def has_unused_statistics(block: Block, norms: list[str]) -> bool:
     buffers = block.stats("buffer")
     variances = np.isin(buffers.names, [f"{norm}.running_var" for norm in norms])
     return bool(((buffers.min == 1) & (buffers.max == 1) & variances).any())
+
+
+def beside_a_busy_expert(block: Block, weight: StatsGrid, has_gradient: Mask) -> Mask:
+    """Select the weights of a mixture's list of experts, in steps in which one has a gradient."""
+    found = np.zeros_like(has_gradient)
+    if EXPERT_LOAD in block.signals and (routers := block.stats(EXPERT_LOAD).names):
+        lists = block.trait(weight, _enclosing_list, object)
+        mixtures = set(map(owner, routers))
+        for name in set(lists) - {None}:
+            if owner(name) in mixtures or (owner(name) and owner(owner(name)) in mixtures):
+                own = lists == name
+                found[:, own] = has_gradient[:, own].any(1, keepdims=True)
+    return found
+
+
+def _enclosing_list(model: ModelInfo, series: SeriesKey) -> str | None:
+    lists = ("ModuleList", "ModuleDict")
+    return next((name for name in lineage(series.name) if model.types.get(name) in lists), None)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding, Withdrawn
+from tensorvitals.core.module_names import is_within
 from tensorvitals.rules.logged_values import NAN_GRADIENTS, ZERO_LOSS
 
 _TOO_SMALL = {"vanishing_gradient", "underflow", "no_gradient", "not_updating"}
@@ -26,6 +27,8 @@ _EFFECTS = {
     "repeated_samples": {"repeated_batch", "overfitting"},
     "state_not_loaded": {"loss_spike", "update_size", "exploding_gradient", "repeated_samples"},
     "bad_schedule": _TOO_LARGE | _STUCK | {"not_updating"},
+    "expert_collapse": _TOO_SMALL | _STUCK,
+    "embedding_collapse": _TOO_SMALL | _STUCK,
     "dead_units": _TOO_SMALL | {"activation_growth"},
     "saturated": _TOO_SMALL | {"activation_growth"},
     "exploding_gradient": _TOO_LARGE | {"vanishing_gradient", "not_updating"},
@@ -175,6 +178,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return (0 if cause.kind == "loss_spike" else -_MAX_LAG) <= lag <= _MAX_LAG
     if effect.kind not in _EFFECTS.get(cause.kind, ()):
         return False
+    if cause.kind == "expert_collapse":  # some experts are idle long before most are
+        return is_within(effect.where, cause.where)
     if "divergence" in (cause.kind, effect.kind):  # these causes last
         return lag > 0 or effect.kind == "divergence"
     if cause.kind == "state_not_loaded":  # the very first loss after a load can show it

@@ -152,12 +152,12 @@ class Rule:
 
 
 class EarlyRule(Rule):
-    """Base class for a rule that warns early, from the probes' signals and the metrics alone.
+    """Base class for a rule that warns early, from the probes' signals and the metrics.
 
     Its `check` is given short blocks: one ends with every step that is a multiple of 16, in which
     the built-in probes run, and with every ordinary block. Every step is in exactly one, live and
-    in `vitals.check`. Such a block has the metrics, the facts and the probes' statistics, and its
-    `steps` are those in which a probe ran. It has no layer statistics, units or timings, and its
+    in `vitals.check`. Such a block has the metrics, the facts, and the statistics of its `steps`,
+    which are those in which a probe ran. It has no units or timings, and its
     `progress` is that of the latest ordinary block.
 
     `check` runs six times as often as that of other rules, so it should return early while all is

@@ -236,10 +236,11 @@ class RuleRunner:
         rows = np.empty(0, ROW)
         if of_probes.any():
             rows = np.frombuffer(b"".join(self._rows[chunks:]), ROW)
-            rows = rows[of_probes[rows["series"]]]
-        signals = {series[index].signal for index in set(rows["series"].tolist())}
+        probed = rows[of_probes[rows["series"]]] if len(rows) else rows
+        signals = {series[index].signal for index in set(probed["series"].tolist())}
         rules = [rule for rule in self._early_rules if rule.applies_to(signals)]
         if rules and span[steps:]:
+            rows = rows[np.isin(rows["step"], probed["step"])]
             records = (
                 BlockMetrics(self._metrics[metrics:]),
                 list[UnitActivity](),

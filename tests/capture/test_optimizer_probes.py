@@ -1,0 +1,101 @@
+"""Adam's ratio, clipping and the noise scale, against float64 and known answers."""
+
+import numpy as np
+import pytest
+import torch
+from crossing import slow
+from torch import nn
+
+import tensorvitals as vitals
+
+
+def every_step(signal):
+    """Return the built-in probe of a signal. It runs in the first three steps."""
+    (probe,) = [probe for probe in vitals.probes.defaults() if probe.signal == signal]
+    probe.every = 1
+    return [probe]
+
+
+def means(run, signal, name=None):
+    return vitals.load(run.path).stats(name, signal=signal)["mean"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("fused", "scaled", "defer"),
+    [(True, True, False), slow(False, True, False), (False, False, True)],
+)
+def test_adams_ratio_uses_the_corrected_moment_from_before_the_update(fused, scaled, defer):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 4))
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled=scaled)
+    moments = dict.fromkeys(dict(model.named_parameters()), 0.0)
+    expected = {name: [] for name in moments}
+    with vitals.watch(model, optimizer, probes=every_step("adam_ratio"), defer=defer) as run:
+        for step in range(12):
+            optimizer.zero_grad()
+            loss = (model(torch.randn(64, 128)) - torch.randn(64, 4)).square().mean()
+            scaler.scale(loss * (5 if step == 11 else 1)).backward()
+            for name, weight in model.named_parameters():
+                g = weight.grad.double() / scaler.get_scale()
+                if step:
+                    root = (moments[name] / (1 - 0.95**step)).sqrt() + 1e-8
+                    expected[name].append(float((g / root).square().mean().sqrt()))
+                moments[name] = 0.95 * moments[name] + 0.05 * g**2
+            scaler.step(optimizer)
+            scaler.update()
+    assert means(run, "adam_ratio", "2.weight") == pytest.approx(expected["2.weight"], rel=1e-4)
+    sampled = means(run, "adam_ratio", "0.weight")
+    assert sampled[-4:] == pytest.approx(expected["0.weight"][-4:], rel=0.05)
+    assert sampled[-1] > 4 > 1.5 > sampled[-2]
+
+
+def divide(model):
+    for weight in model.parameters():
+        weight.grad /= 3
+
+
+def clip(model):
+    return float(nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 1)
+
+
+def clamp(model):
+    is_over = any(weight.grad.abs().max() > 0.5 for weight in model.parameters())
+    nn.utils.clip_grad_value_(model.parameters(), 0.5)
+    return float(is_over)
+
+
+@pytest.mark.parametrize(
+    ("change", "defer"),
+    [
+        (clip, True),
+        (clamp, False),
+        (lambda model: divide(model) or clip(model), False),
+        slow(lambda model: None, False),
+    ],
+)
+def test_clipped_steps_are_told_from_divided_ones(change, defer):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    expected = []
+    with vitals.watch(model, optimizer, probes=every_step("clipped"), defer=defer) as run:
+        for step in range(9):
+            optimizer.zero_grad()
+            (model(torch.randn(16, 8)).square().mean() * (0.01 if step % 3 else 100)).backward()
+            expected.append(change(model))
+            optimizer.step()
+    assert means(run, "clipped") == [value for value in expected if value is not None]
+    assert expected in ([None] * 9, [1, 0, 0] * 3)
+
+
+@pytest.mark.parametrize("parts", [4, slow(1)])
+def test_the_noise_scale_is_that_of_the_planted_gradients(parts):
+    model = nn.Linear(2048, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with vitals.watch(model, optimizer, probes=every_step("noise_scale"), rules=[]) as run:
+        for _ in range(12):
+            optimizer.zero_grad()
+            for _ in range(parts):  # a sample's gradient has a mean of 1 and a variance of 64
+                (model(1 + 8 * torch.randn(8, 2048)).mean() / parts).backward()
+            optimizer.step()
+    found = means(run, "noise_scale")
+    assert found == [] if parts == 1 else np.mean(found) == pytest.approx(64 / 32, rel=0.15)
