@@ -32,6 +32,7 @@ FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is
 RECOVERY = "recovery"  # the kind of the facts and findings that tell what a recovery did
 OBJECTIVE_PART = "objective_part"  # the kind of the fact that gives a loss series' "module"
 WORKLOAD = "workload"  # the kind of the fact with a step's "samples", "tokens" and "flops"
+RESTARTING_ACTIONS = ("restore", "lower_rate", "accept")  # they outdate the baselines of rules
 MODES = ("train", "eval")
 MEDIA_KINDS = ("image", "histogram", "pr_curve", "embedding", "text", "tensor", "graph")
 # These may hold training data. The others are statistics, or describe the model.

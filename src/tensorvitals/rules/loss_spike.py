@@ -10,7 +10,7 @@ import numpy as np
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.metric_roles import training_loss, validation_losses
 from tensorvitals.core.progress import ADVERSARIAL
-from tensorvitals.core.records import OBJECTIVE, RECOVERY, Fact
+from tensorvitals.core.records import OBJECTIVE, RECOVERY, RESTARTING_ACTIONS, Fact
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances
@@ -116,8 +116,10 @@ class LossSpike(Rule):
             self._circumstances.notice(fact)
             if fact.kind == "parameters":
                 self._has_several_optimizers = fact.data["optimizers"] > 1
-            elif fact.kind == RECOVERY and fact.data["action"] != "skip":
+            elif fact.kind == RECOVERY and fact.data["action"] in RESTARTING_ACTIONS:
                 self._baselines = {}  # earlier weights have a higher loss
+            elif fact.kind == RECOVERY and fact.data["action"] == "trial":
+                self._last_spike = fact.step  # it runs on earlier weights too
             return []
         if not self._is_tracked(fact.data["name"]):
             return []

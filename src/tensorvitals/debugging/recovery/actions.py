@@ -20,15 +20,13 @@ class ActionLog:
         self._first_reason = ""
         self._trial = ""
 
-    def skip(self, step: int, reason: str, is_trial: bool) -> None:
+    def skip(self, step: int, reason: str) -> None:
         if not self._skipped.count or step - self._skipped.last > _SAME_EPISODE:
             self._end_skips()
             self._first_reason = f"At step {step} {reason}."
             self._trial = ""
         if not self._skipped.count or step > self._skipped.last + 1:
             self._fact(step, "skip")
-        if is_trial:
-            self._trial = f"Step {step} ran on a snapshot, to tell bad data from damaged weights."
         self._skipped.add(step)
         self._announce(
             self._skipped.first,
@@ -37,6 +35,13 @@ class ActionLog:
             f"{self._first_reason} A skipped step changes no weight, buffer or optimizer state.",
             self._trial,
             advice="look at the batches of these steps.",
+        )
+
+    def trial(self, step: int, of_step: int) -> None:
+        """Note that the coming `step` runs on a snapshot."""
+        self._fact(step, "trial", to_step=of_step)
+        self._trial = (
+            f"Step {step} ran on the weights of step {of_step}, to tell bad data from damage."
         )
 
     def accept(self, step: int, reason: str, skips: int) -> None:

@@ -8,6 +8,7 @@ from tensorvitals.rules.loss_spike import LossBaseline, LossSpike
 MISSING = -math.inf  # a value that was not seen, and that loses every maximum over ranks
 _WARM_UP_VALUES = 12
 _NORM_FACTOR = 20  # over the largest recent norm
+_EARLY_FACTOR = 3
 _FADING = 0.998  # of the largest values, at each step
 
 
@@ -20,6 +21,7 @@ class RecentRange:
     def __init__(self, sigmas: float) -> None:
         self._sigmas = sigmas
         self._loss = LossBaseline()
+        self._early_limit = math.inf  # of the loss, until there are enough values
         self._largest_rise = 0.0
         self._early_norms: list[float] = []
         self._largest_norm = 0.0
@@ -45,11 +47,16 @@ class RecentRange:
                 self._early_norms.append(norm)
                 self._least_norm = statistics.median(self._early_norms)
 
+    def distrust_start(self) -> None:
+        """Limit the first losses too. In a run known to be unstable, their rise is no overshoot."""
+        if self.level > 0:
+            self._early_limit = _EARLY_FACTOR * self.level
+
     def loss_limit(self, strictness: float = 1.0) -> float:
         """Return the highest loss that is no outlier."""
         loss = self._loss
         if loss.count < _WARM_UP_VALUES:
-            return math.inf
+            return self._early_limit
         rise = max(
             self._sigmas * loss.noise() * (1 + 10 / loss.count),
             LossSpike.rise * max(abs(loss.level), loss.first),

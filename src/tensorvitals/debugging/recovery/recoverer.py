@@ -324,19 +324,24 @@ class Recoverer(StepListener):
                 self._log.latest,
             )
         else:
-            self._log.skip(step, fault, tried is not None)
+            self._log.skip(step, fault)
             if tried is not None and self._is_better(tried, evidence):
                 self._has_passed_trial = tried
             self._in_a_row.append(evidence.loss)
-            self._begin_trial_if_due(first_skip)
+            self._begin_trial_if_due(step, first_skip)
 
-    def _begin_trial_if_due(self, first_skip: int) -> None:
-        saved = self._history.before(first_skip)
-        if len(self._in_a_row) == _OLDEST_TRIAL_AFTER and saved not in self._history.saved[:1]:
-            saved = next(iter(self._history.saved), None)
-        elif len(self._in_a_row) != _TRIAL_AFTER:
+    def _begin_trial_if_due(self, step: int, first_skip: int) -> None:
+        latest = self._history.before(first_skip)
+        if len(self._in_a_row) == _TRIAL_AFTER:
+            saved = latest
+        elif len(self._in_a_row) == _OLDEST_TRIAL_AFTER:
+            useful = (one for one in self._history.saved if self._is_far_lower(one.recent.level))
+            saved = next(useful, None)
+            saved = saved if saved and latest and saved.step < latest.step else None
+        else:
             return
         if saved is not None:
+            self._log.trial(step + 1, saved.step)
             self._on_trial = saved
             saved.snapshot.swap_model()
 
@@ -351,12 +356,14 @@ class Recoverer(StepListener):
         if evidence.has_other_goal:
             return True
         # An early snapshot has learnt so little that corrupt data is typical for it.
+        is_typical = tried.recent.is_typical(evidence.loss, evidence.norm)
+        return is_typical and self._is_far_lower(evidence.loss)
+
+    def _is_far_lower(self, loss: float) -> bool:
+        """Compare a loss with those of the steps just skipped, if they were too high."""
         level = self._recent.level
         skipped = max(self._in_a_row)
-        has_fallen = skipped <= self._recent.loss_limit(2) or (
-            evidence.loss - level < (skipped - level) / 4
-        )
-        return has_fallen and tried.recent.is_typical(evidence.loss, evidence.norm)
+        return skipped <= self._recent.loss_limit(2) or loss - level < (skipped - level) / 4
 
     def _snapshot_before(self, first_sign: int) -> SavedStep | None:
         saved = self._history.before(first_sign)
@@ -388,6 +395,7 @@ class Recoverer(StepListener):
             run_to_completion(self._restore, saved)
         if lowers:
             self._lowerings += 1
+            self._recent.distrust_start()
             self._rate.set(self._rate.value * options.rate_factor, self._state.optimizers)
         factor = self._rate.value if lowers else None
         attempt = f"attempt {self._attempts} of {options.max_attempts}"

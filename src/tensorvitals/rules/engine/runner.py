@@ -22,6 +22,7 @@ from tensorvitals.core.records import (
     GRAD_NORM,
     OBJECTIVE,
     RECOVERY,
+    RESTARTING_ACTIONS,
     ROW,
     SIGNALS,
     SKIPPED,
@@ -193,7 +194,7 @@ class RuleRunner:
         restarts = False
         if (recovery := self._recovery) is not None:
             self._drop_if_skipped(step)
-            restarts = recovery.step == step and recovery.data["action"] != "skip"
+            restarts = recovery.step == step and recovery.data["action"] in RESTARTING_ACTIONS
         if is_last or is_full or restarts:
             self._check_early(range(self._first, step + 1), is_last)
             self._seen_early = 0, 0, 0, 0
