@@ -118,7 +118,8 @@ def test_no_other_action_imports_the_recovery():
 
 
 @pytest.mark.parametrize(
-    ("by", "on_device"), [(30.0, False), (math.nan, False), slow(30.0, True), slow(math.inf, True)]
+    ("by", "on_device"),
+    [(30.0, False), slow(math.nan, False), slow(30.0, True), slow(math.inf, True)],
 )
 def test_a_long_corrupt_stretch_gives_the_run_that_never_met_it(by, on_device, capsys):
     bad = [*range(40, 65), 70]
@@ -131,6 +132,20 @@ def test_a_long_corrupt_stretch_gives_the_run_that_never_met_it(by, on_device, c
     assert finding.message.startswith("Recovery skipped 26 steps: 40–64, 70\n")
     assert capsys.readouterr().err.count("Recovery skipped") == 1
     assert alarm_kinds(run) == {"recovery", "loss_spike" if math.isfinite(by) else "nonfinite"}
+
+
+@pytest.mark.parametrize(("end", "later"), [slow(70, []), slow(999, [(70, "restore")])])
+def test_wrong_labels_are_not_taken_for_damage_because_an_untrained_snapshot_bears_them(end, later):
+    class Classifier(Training):
+        def loss(self, step):
+            x = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
+            y = (x[:, :1] > 0) != (45 <= step < end)
+            return F.binary_cross_entropy_with_logits(3 * self.model(x), y.float())
+
+    training = Classifier()
+    with training.watch({"snapshot_every": 50, "max_skips": 25}) as run:
+        training.train(range(75))
+    assert actions(run) == [(45, "skip"), *later]
 
 
 @pytest.mark.parametrize("is_clipped", [False, True])
@@ -146,6 +161,7 @@ def test_a_huge_gradient_is_skipped_unless_the_loop_has_clipped_it(is_clipped):
     assert actions(run) == ([] if is_clipped else [(30, "skip")])
 
 
+@pytest.mark.slow
 def test_a_short_last_group_of_micro_batches_is_no_outlier():
     training = Training()
     training.optimizer.param_groups[0]["lr"] = 1e-5
@@ -158,6 +174,7 @@ def test_a_short_last_group_of_micro_batches_is_no_outlier():
     assert not actions(run)
 
 
+@pytest.mark.slow
 def test_changed_data_is_trained_on_after_the_limit():
     training = Training(fault=shifted(range(40, 999), 6.0))
     with training.watch({"max_skips": 15}) as run:
@@ -166,6 +183,7 @@ def test_changed_data_is_trained_on_after_the_limit():
     assert max(training.losses[-10:]) < 2  # the targets' variance is 4
 
 
+@pytest.mark.slow
 def test_a_new_part_of_the_data_is_not_skipped_for_ever():
     training = Training(fault=shifted(range(30, 999, 2), 6.0))
     with training.watch({"max_skips": 4}) as run:
@@ -173,6 +191,7 @@ def test_a_new_part_of_the_data_is_not_skipped_for_ever():
     assert actions(run) == [(30, "skip"), (50, "accept")]
 
 
+@pytest.mark.slow
 def test_endless_nan_raises_at_the_limit_with_the_weights_from_before():
     training = Training(fault=shifted(range(20, 999), math.nan))
     with (
@@ -188,7 +207,7 @@ def test_endless_nan_raises_at_the_limit_with_the_weights_from_before():
     ("optimizer", "by", "step", "on_disk"),
     [
         ("adam", 50.0, 59, False),
-        ("sgd", math.nan, 55, True),
+        slow("sgd", math.nan, 55, True),
         slow("sgd", 50.0, 59, False),
         slow("adam", math.nan, 55, False),
     ],
@@ -217,6 +236,7 @@ def test_the_first_snapshot_has_no_optimizer_state():
     assert not training.optimizer.state
 
 
+@pytest.mark.slow
 def test_the_loss_scale_outlasts_bad_batches_and_is_restored():
     scales = {}
 
@@ -257,7 +277,7 @@ def applied_rate(training, step):
     return ((before - weight).norm() / momentum.norm()).item()
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", ["chainable", *map(slow, list(SCHEDULERS)[1:])])
 def test_a_second_rewind_lowers_the_rate_on_top_of_the_scheduler(name):
     def train(training):
         scheduler = SCHEDULERS[name](training.optimizer)
@@ -272,7 +292,7 @@ def test_a_second_rewind_lowers_the_rate_on_top_of_the_scheduler(name):
     assert alarm_kinds(run) == {"nonfinite", "recovery"}
 
 
-@pytest.mark.parametrize("how", ["same folder", "checkpoint", "switched off"])
+@pytest.mark.parametrize("how", ["same folder", slow("checkpoint"), slow("switched off")])
 def test_the_factor_survives_a_resume(how):
     first = Training(fault=damaged([3, 6], math.nan))
     with first.watch(name="a"):
@@ -297,6 +317,7 @@ def test_it_gives_up_after_the_stated_attempts():
     assert run.step == 9
 
 
+@pytest.mark.slow
 def test_a_rate_that_is_too_high_is_lowered_until_the_run_learns():
     training = Training()
     training.optimizer.param_groups[0]["lr"] = 2.0
@@ -316,6 +337,7 @@ def test_nothing_from_before_the_users_own_load_is_restored():
     assert same_bits(training.model[0].weight.detach(), loaded[0].weight.detach())
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_not_copied_and_close_frees_the_rest():
     training = Training()
     training.model[0].register_parameter("table", nn.Parameter(torch.ones(10**5), False))
@@ -346,6 +368,7 @@ def test_a_model_over_the_budget_costs_one_warning_and_is_still_guarded():
     assert actions(run) == [(25, "skip")]
 
 
+@pytest.mark.slow
 def test_a_healthy_snapshot_is_kept_while_the_loss_creeps_up():
     def fault(training, step, y):
         if step == 100:
@@ -370,6 +393,7 @@ def test_in_rl_only_nan_is_skipped():
     assert actions(run) == [(28, "skip")]
 
 
+@pytest.mark.slow
 def test_a_spike_of_two_opposed_losses_is_left_alone():
     torch.manual_seed(0)
     model = nn.ModuleDict({"d": nn.Linear(2, 1), "g": nn.Linear(2, 2)})

@@ -14,7 +14,14 @@ OF_SPEED = ("straggler", "data_bound", "slowdown")
 # These explain no fault of the training either, so they rank after those, and before OF_SPEED.
 OF_MEMORY = ("memory_growth", "out_of_memory")
 # A lower learning rate may cure these, so `on_fault="recover"` acts on them.
-OF_DYNAMICS = ("attention_logits", "divergence", "exploding_gradient", "update_size")
+OF_DYNAMICS = (
+    "attention_logits",
+    "divergence",
+    "exploding_gradient",
+    "update_size",
+    "activation_growth",
+    "dead_units",
+)
 # The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
 KINDS = (
     "nonfinite",

@@ -25,7 +25,7 @@ MAX_SNAPSHOTS = 5
 _MIN_INTERVAL = 50  # updates
 _TIME_FRACTION = 0.02
 _REACH = 8  # intervals for which an old snapshot is worth its memory
-_MARGIN = 10  # steps by which damage may precede its first sign
+MARGIN = 10  # steps by which damage may precede its first sign
 
 # Round figures for fast hardware, on which a copy weighs most: FLOPS, the bytes a second of its own
 # memory, and those of a copy to the host.
@@ -130,7 +130,7 @@ class SnapshotHistory:
 
     def before(self, first_sign: int) -> SavedStep | None:
         """Return the latest snapshot from well before a step, or else the oldest."""
-        earlier = [saved for saved in self.saved if saved.step <= first_sign - _MARGIN]
+        earlier = [saved for saved in self.saved if saved.step <= first_sign - MARGIN]
         return next(iter(earlier[-1:] or self.saved), None)
 
     def drop(self, saved: SavedStep) -> None:
@@ -154,11 +154,7 @@ class SnapshotHistory:
     def _has_stayed_low(self, recent: RecentRange, step: int, interval: int) -> bool:
         """Compare the loss with that at the newest snapshot, and at the last healthy one."""
         healthy = [s for s in self.saved if s.is_healthy and step - s.step < 4 * _REACH * interval]
-        earlier = [saved.recent for saved in (*healthy[-1:], self.saved[-1])]
-        return all(
-            recent.level <= then.level + max(3 * then.noise, 0.05 * abs(then.level))
-            for then in earlier
-        )
+        return not any(recent.is_above(s.recent, 0.05) for s in (*healthy[-1:], self.saved[-1]))
 
     def _least_useful(self, step: int, interval: int) -> SavedStep:
         """Choose the snapshot to drop. The latest that is known to be healthy always stays."""

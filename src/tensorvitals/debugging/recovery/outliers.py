@@ -34,10 +34,6 @@ class RecentRange:
             return max(self._loss.latest, default=MISSING)
         return self._loss.level
 
-    @property
-    def noise(self) -> float:
-        return self._loss.noise()
-
     def add(self, loss: float, norm: float) -> None:
         if loss and abs(loss) < 1e150:  # a loss of 0 is a step without signal
             self._largest_rise = max(self._largest_rise * _FADING, self._loss.update(loss))
@@ -73,6 +69,16 @@ class RecentRange:
     def is_rising(self, norm: float) -> bool:
         """Return whether a gradient norm is well above all recent ones, outlier or not."""
         return norm > 1.5 * max(self._largest_norm, self._least_norm) > 0
+
+    def is_above(self, earlier: "RecentRange", fraction: float) -> bool:
+        """Return whether the loss has risen since `earlier`, by more than noise and a fraction."""
+        margin = max(3 * earlier._loss.noise(), fraction * abs(earlier.level))
+        return self.level > earlier.level + margin
+
+    def is_near(self, earlier: "RecentRange") -> bool:
+        """Return whether the loss at `earlier` had made most of its fall so far."""
+        margin = max((self._loss.first - self.level) / 2, 0.1 * abs(self.level))
+        return earlier.level <= self.level + margin
 
     def is_typical(self, loss: float, norm: float) -> bool:
         """Return whether a step is well within the range, however few values that has."""

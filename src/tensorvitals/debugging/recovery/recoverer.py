@@ -15,7 +15,7 @@ from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.step import Step
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.errors import FaultError
-from tensorvitals.core.findings import OF_DYNAMICS
+from tensorvitals.core.findings import OF_DYNAMICS, Finding
 from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.records import NAN, RATE_FACTOR
@@ -23,7 +23,7 @@ from tensorvitals.core.utils.formatting import counted
 from tensorvitals.debugging.incidents.options import Recovery
 from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.recovery.actions import ActionLog
-from tensorvitals.debugging.recovery.history import SavedStep, SnapshotHistory
+from tensorvitals.debugging.recovery.history import MARGIN, SavedStep, SnapshotHistory
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.rate import RateFactor
 from tensorvitals.debugging.recovery.snapshot import TrainingState, with_inner
@@ -36,8 +36,9 @@ _OLDEST_TRIAL_AFTER = 12
 _CALM_STEPS = 1000  # after which a rewind is no repeat of the one before
 _OUTLIER_FRACTION = 0.25  # of the steps, at which scattered outliers are a change of the data
 _RISING_STEPS = 5  # before a fault, in which growing gradients point to the dynamics
-# A fault of these kinds that is there before any update does not come from training.
-_MAY_BE_INITIAL = ("attention_logits", "exploding_gradient")
+# These have other causes too, so they count only if the loss has risen.
+_IF_LOSS_ROSE = ("activation_growth", "dead_units")
+_BEYOND_WRONG_LABELS = 30  # times an untrained model's loss
 
 
 class Evidence(NamedTuple):
@@ -105,6 +106,8 @@ class Recoverer(StepListener):
         self._outlier_steps: deque[int] = deque(maxlen=math.ceil(2.5 * options.max_skips))
         self._on_trial: SavedStep | None = None
         self._has_passed_trial: SavedStep | None = None
+        self._last_resort: SavedStep | None = None  # it passed a trial that proves little
+        self._range_began_at = dispatcher.step
         self._rewound_at = -math.inf
         self._attempts = 0
         self._lowerings = 0
@@ -179,8 +182,7 @@ class Recoverer(StepListener):
         if self._fault is not None:
             self._after_skip(step.number, evidence, self._fault)
             return
-        self._in_a_row = []
-        self._has_passed_trial = None
+        self._end_stretch()
         if self._recent.is_rising(evidence.norm):
             self._rose_at = step.number
         self._recent.add(evidence.loss, evidence.norm)
@@ -192,7 +194,7 @@ class Recoverer(StepListener):
     def on_close(self) -> None:
         self._rate.undo()
         self._end_trial()
-        self._has_passed_trial = None
+        self._end_stretch()
         self._history.close()
 
     def _observe(self, optimizer: OptimizerHook) -> Evidence:
@@ -267,6 +269,7 @@ class Recoverer(StepListener):
         if evidence.was_replaced or not evidence.minus_capacity:
             self._end_trial()
             self._has_passed_trial = None
+            self._last_resort = None
             history.clear()
         if not evidence.minus_capacity:
             history.close()
@@ -326,8 +329,13 @@ class Recoverer(StepListener):
         else:
             self._log.skip(step, fault)
             if tried is not None and self._is_better(tried, evidence):
-                self._has_passed_trial = tried
+                is_suspect = was_rising or step - self._rewound_at < _CALM_STEPS
+                if is_suspect or self._is_conclusive(tried):
+                    self._has_passed_trial = tried
+                self._last_resort = tried
             self._in_a_row.append(evidence.loss)
+            if len(self._in_a_row) >= self._options.max_skips:
+                self._has_passed_trial = self._last_resort
             self._begin_trial_if_due(step, first_skip)
 
     def _begin_trial_if_due(self, step: int, first_skip: int) -> None:
@@ -335,7 +343,7 @@ class Recoverer(StepListener):
         if len(self._in_a_row) == _TRIAL_AFTER:
             saved = latest
         elif len(self._in_a_row) == _OLDEST_TRIAL_AFTER:
-            useful = (one for one in self._history.saved if self._is_far_lower(one.recent.level))
+            useful = (one for one in self._history.saved if self._recent.is_near(one.recent))
             saved = next(useful, None)
             saved = saved if saved and latest and saved.step < latest.step else None
         else:
@@ -355,15 +363,18 @@ class Recoverer(StepListener):
             return False
         if evidence.has_other_goal:
             return True
-        # An early snapshot has learnt so little that corrupt data is typical for it.
-        is_typical = tried.recent.is_typical(evidence.loss, evidence.norm)
-        return is_typical and self._is_far_lower(evidence.loss)
-
-    def _is_far_lower(self, loss: float) -> bool:
-        """Compare a loss with those of the steps just skipped, if they were too high."""
         level = self._recent.level
         skipped = max(self._in_a_row)
-        return skipped <= self._recent.loss_limit(2) or loss - level < (skipped - level) / 4
+        has_fallen = evidence.loss - level < (skipped - level) / 4
+        was_the_loss = skipped > self._recent.loss_limit(2)
+        is_typical = tried.recent.is_typical(evidence.loss, evidence.norm)
+        return is_typical and (has_fallen or not was_the_loss)
+
+    def _is_conclusive(self, tried: SavedStep) -> bool:
+        """An untrained model is as good on wrong labels as on right ones, so it proves less."""
+        skipped = max(self._in_a_row)
+        is_extreme = skipped == MISSING or skipped > _BEYOND_WRONG_LABELS * abs(tried.recent.level)
+        return is_extreme or self._recent.is_near(tried.recent)
 
     def _snapshot_before(self, first_sign: int) -> SavedStep | None:
         saved = self._history.before(first_sign)
@@ -388,8 +399,7 @@ class Recoverer(StepListener):
             )
         self._attempts += 1
         self._rewound_at = step
-        self._in_a_row = []
-        self._has_passed_trial = None
+        self._end_stretch()
         self._outlier_steps.clear()
         if saved is not None:
             run_to_completion(self._restore, saved)
@@ -421,9 +431,15 @@ class Recoverer(StepListener):
             scale = self._copy_loss_scale()
             self._history.take(self._state, step, recent, scale, capacity, int(evidence.interval))
 
+    def _end_stretch(self) -> None:
+        self._in_a_row = []
+        self._has_passed_trial = None
+        self._last_resort = None
+
     def _forget_range(self) -> None:
         self._recent = RecentRange(self._options.sigmas)
-        self._in_a_row = []
+        self._range_began_at = self._dispatcher.step
+        self._end_stretch()
         self._outlier_steps.clear()
 
     def _find_trained(self) -> None:
@@ -459,15 +475,25 @@ class Recoverer(StepListener):
 
     def _pop_alarm(self) -> tuple[float, float]:
         """Return the kind, as an index, and the first step of the earliest new instability."""
-        alarms = [
-            finding
-            for finding in self._dispatcher.pop_alarms_of_dynamics()
-            if finding.step > self._rewound_at
-            and not (finding.kind in _MAY_BE_INITIAL and finding.step <= self._first_step)
-        ]
-        if (first := min(alarms, key=lambda finding: finding.step, default=None)) is None:
-            return MISSING, math.inf
-        return OF_DYNAMICS.index(first.kind), first.step
+        alarms = self._dispatcher.pop_alarms_of_dynamics()
+        signs = [(self._first_sign(finding), finding.kind) for finding in alarms]
+        first_sign, kind = min(signs, default=(math.inf, ""))
+        return (MISSING if first_sign == math.inf else OF_DYNAMICS.index(kind)), first_sign
+
+    def _first_sign(self, alarm: Finding) -> float:
+        """Return the step at which a fault began, or infinity if no rewind would repair it."""
+        # Gradients that are too large before any update do not come from the rate.
+        is_initial = alarm.kind == "exploding_gradient" and alarm.step <= self._first_step
+        if is_initial or alarm.step <= self._rewound_at:
+            return math.inf
+        if alarm.kind not in _IF_LOSS_ROSE:
+            return alarm.step
+        comparable = (saved for saved in self._history.saved if saved.step >= self._range_began_at)
+        best = min(comparable, key=lambda saved: saved.recent.level, default=None)
+        is_supervised = self._dispatcher.progress.is_supervised
+        if best is None or not is_supervised or not self._recent.is_above(best.recent, 0.5):
+            return math.inf
+        return min(alarm.step, best.step + MARGIN)
 
     def _loss_scale(self) -> Tensor | None:
         scaler = self._watcher.loss.scaler
