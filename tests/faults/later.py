@@ -114,13 +114,16 @@ def learning_rate_restarts_far_too_high():
 
 
 @case("activation_growth", "branch")
-def residual_stream_grows_behind_a_norm():
+def residual_stream_grows_and_nothing_is_learnt():
     def forward(m, x):
         return m.head(m.norm(x + m.branch(x)))
 
+    def random_labels(step):
+        return torch.randn(32, 16), torch.randint(4, (32,))
+
     parts = {"norm": nn.LayerNorm(16), "head": nn.Linear(16, 4)}
     model = Net(forward, branch=mlp(nn.GELU, (16, 64, 64, 16)), **parts)
-    return model, adam(model, 0.08), loop()
+    return model, adam(model, 0.15), loop(random_labels)
 
 
 @case("loss_misuse")

@@ -272,3 +272,13 @@ def gru_with_noisy_validation():
 
     model = kit.recurrent(nn.GRU)
     return model, adam(model), loop(kit.sequences, steps=300, before=validate)
+
+
+@case()
+def residual_stream_grows_while_the_loss_falls():
+    def forward(m, x):
+        return m.head(m.norm(x + m.branch(x)))
+
+    parts = {"norm": nn.LayerNorm(16), "head": nn.Linear(16, 4)}
+    model = Net(forward, branch=mlp(nn.GELU, (16, 64, 64, 16)), **parts)
+    return model, adam(model, 0.08), loop()

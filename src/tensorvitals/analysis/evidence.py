@@ -15,6 +15,7 @@ _STEPS_BEFORE = 60
 _STEPS_AFTER = 20
 _SIGNAL_BY_PHASE = {"input": "input", "backward": "output_grad", "optimizer": "update"}
 _SERIES_BY_KIND = {
+    "attention_logits": ("attention_max_logit", "max"),
     "dead_units": ("output", "zeros"),
     "embedding_collapse": ("embedding_rank", "mean"),
     "expert_collapse": ("router_entropy", "mean"),
@@ -93,6 +94,8 @@ def evidence_for(reader: RunSource, finding: Finding) -> Evidence | None:
         where_label(rows["signal"], (finding.signal or signal or "output").__eq__),
         is_bad & (column["step"] <= finding.step) & (finding.kind == "nonfinite"),
     ]
+    if finding.kind == "attention_logits":
+        preferences.append(column["slot"] == finding.slot)
     best = np.lexsort([~preference for preference in preferences])[:1]
     (series,) = schemas.series_at(rows, best)
     values = column[statistic] / (np.maximum(column["count"], 1) if statistic == "zeros" else 1)

@@ -34,6 +34,8 @@ from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.nonfinite.unread_validation import UnreadValidation
 from tensorvitals.capture.overhead import OverheadMeter
 from tensorvitals.capture.parameters import ParameterRecorder
+from tensorvitals.capture.probes.attention.listener import AttentionListener
+from tensorvitals.capture.probes.attention.probe import AttentionProbe
 from tensorvitals.capture.probes.base import ProbeContext
 from tensorvitals.capture.probes.listener import ProbeListener
 from tensorvitals.capture.probes.schedule import ProbeSchedule
@@ -114,7 +116,12 @@ class Watcher:
         config = self.config
         parameters = config.model_index.parameters
         context = ProbeContext(config.model_index, self.recorder, self.gradients.latest)
-        probes = [ProbeListener(probe, self.calls, context) for probe in config.probes]
+        probes = [
+            (AttentionListener if isinstance(probe, AttentionProbe) else ProbeListener)(
+                probe, self.calls, context
+            )
+            for probe in config.probes
+        ]
         self.listeners.extend(
             [
                 self._tracker,  # first, so that the others see the model as it is now

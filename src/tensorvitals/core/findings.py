@@ -22,6 +22,7 @@ OF_DYNAMICS = (
     "activation_growth",
     "dead_units",
 )
+QUERIES_AND_KEYS = "queries_and_keys"  # the `cause` of an `activation_growth` that feeds attention
 # The built-in kinds. Of two that begin in one step, the earlier here is the likelier cause.
 KINDS = (
     "nonfinite",
@@ -47,6 +48,7 @@ KINDS = (
     "repeated_batch",
     "expert_collapse",
     "embedding_collapse",
+    "attention_logits",
     "dead_units",
     "saturated",
     "exploding_gradient",

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.rules.attention_logits import AttentionLogits
 from tensorvitals.rules.bad_schedule import BadSchedule
 from tensorvitals.rules.consistency import EvalMismatch, PrecisionLoss, StaleState
 from tensorvitals.rules.dead_units import DeadUnits
@@ -79,6 +80,7 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
     WrongMode,
     LossSpike,
     Divergence,
+    AttentionLogits,
     ActivationGrowth,
     LossMisuse,
     LabelShift,
@@ -116,6 +118,7 @@ BUILT_IN_RULES: tuple[type[Rule], ...] = (
 
 __all__ = [
     "ActivationGrowth",
+    "AttentionLogits",
     "BadSchedule",
     "Block",
     "DataBound",

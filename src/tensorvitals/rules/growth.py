@@ -1,9 +1,11 @@
 """Detects activations that grow without bound, and updates too large for their weights."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.core.findings import QUERIES_AND_KEYS
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
@@ -12,7 +14,6 @@ from tensorvitals.rules.engine.layer_rule import (
     ALWAYS,
     IF_SLOW,
     IF_STALLED,
-    UNLESS_CONVERGED,
     UNLESS_IMPROVING,
     Candidate,
     LayerRule,
@@ -21,10 +22,13 @@ from tensorvitals.rules.engine.layer_rule import (
     StreakHits,
     also_affected,
 )
+from tensorvitals.rules.engine.loss_trend import STALLED, UNKNOWN
 from tensorvitals.rules.engine.model_info import ModelInfo
 
 # A weight that starts at or near zero is treated as having this typical initial RMS.
 _SMALL_WEIGHT = 0.02
+# Behind a norm, a residual stream can grow a hundredfold in a run that learns well.
+_UNLESS_FALLING = frozenset({UNKNOWN, STALLED})
 
 
 class ActivationGrowth(LayerRule):
@@ -59,7 +63,7 @@ class ActivationGrowth(LayerRule):
             last = layer_predicates.positions(block, output).argmax()
             is_hidden = not (growth[hits.rows[0], last] > self.factor**0.5)
             is_hidden &= not block.progress.is_rl  # a critic need not be the last to run
-            alarm_when = UNLESS_CONVERGED if is_hidden else IF_STALLED
+            alarm_when = _UNLESS_FALLING if is_hidden else IF_STALLED
             if is_attention[hits.columns].any():
                 alarm_when = ALWAYS
             yield self._describe(output, hits, before, is_attention, alarm_when)
@@ -86,7 +90,7 @@ class ActivationGrowth(LayerRule):
         column = hits.columns[first]
         power = 0.5 if is_attention[column] and not is_slow else 1
         limit = self.factor**power * max(before[column], 1)
-        return self.candidate(
+        candidate = self.candidate(
             alarm_when,
             since,
             where,
@@ -97,6 +101,8 @@ class ActivationGrowth(LayerRule):
             if is_attention[column]
             else "lower the learning rate, add weight decay, or normalise this layer's output.",
         )
+        cause = QUERIES_AND_KEYS if is_attention[column] else None
+        return candidate._replace(finding=dataclasses.replace(candidate.finding, cause=cause))
 
 
 class UpdateSize(LayerRule):

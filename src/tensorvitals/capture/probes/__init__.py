@@ -40,6 +40,7 @@ the step's one copy to the host, and nothing synchronizes.
 """
 
 from tensorvitals.capture.probes.adam_ratio import AdamRatio
+from tensorvitals.capture.probes.attention.probe import AttentionProbe
 from tensorvitals.capture.probes.base import Probe, ProbeStep
 from tensorvitals.capture.probes.clipping import Clipping
 from tensorvitals.capture.probes.embedding_rank import EmbeddingRank
@@ -51,6 +52,7 @@ __all__ = ["Probe", "ProbeStep", "defaults"]
 
 # The built-in probes. Each is one file in this package, and is listed here.
 _BUILT_IN: tuple[type[Probe], ...] = (
+    AttentionProbe,
     Experts,
     AdamRatio,
     Clipping,

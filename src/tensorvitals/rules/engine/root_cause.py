@@ -4,7 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from tensorvitals.core.findings import KINDS, OF_MEMORY, OF_SPEED, Finding, Withdrawn
+from tensorvitals.core.findings import (
+    KINDS,
+    OF_MEMORY,
+    OF_SPEED,
+    QUERIES_AND_KEYS,
+    Finding,
+    Withdrawn,
+)
 from tensorvitals.core.module_names import is_within
 from tensorvitals.rules.logged_values import NAN_GRADIENTS, ZERO_LOSS
 
@@ -29,6 +36,7 @@ _EFFECTS = {
     "bad_schedule": _TOO_LARGE | _STUCK | {"not_updating"},
     "expert_collapse": _TOO_SMALL | _STUCK,
     "embedding_collapse": _TOO_SMALL | _STUCK,
+    "attention_logits": _TOO_LARGE | _STUCK | {"vanishing_gradient", "divergence"},
     "dead_units": _TOO_SMALL | {"activation_growth"},
     "saturated": _TOO_SMALL | {"activation_growth"},
     "exploding_gradient": _TOO_LARGE | {"vanishing_gradient", "not_updating"},
@@ -120,6 +128,8 @@ class RootCauseFilter:
         """Turn the symptoms that were reported before their cause into notes."""
         if _key(cause) not in self._cause_of:
             for earlier in self._causes():
+                if cause.kind == "attention_logits" and earlier.cause == QUERIES_AND_KEYS:
+                    continue  # it is no symptom: it names the projection that has grown
                 if _explains(cause, earlier) and not _explains(earlier, cause):
                     self._link(earlier, cause)
                     self._emit(_key(earlier))
@@ -173,6 +183,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
             return True
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     lag = effect.step - cause.step
+    if cause.kind == "attention_logits" and effect.kind in _EFFECTS[cause.kind] - {"loss_spike"}:
+        return lag >= -_MAX_LAG  # logits grow long before they are large, and stay large
     if effect.kind == "divergence" and cause.kind in _BEHIND_DIVERGENCE:
         # Layers cross their thresholds well after a slow climb has begun.
         return (0 if cause.kind == "loss_spike" else -_MAX_LAG) <= lag <= _MAX_LAG

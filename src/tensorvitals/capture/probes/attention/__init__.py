@@ -1,0 +1,1 @@
+"""The attention probe: the largest logit and the entropy of each head."""

@@ -1,0 +1,159 @@
+"""Shows an observer the calls of a few aten ops in one thread, and changes nothing about them.
+
+A torch function mode would take `MultiheadAttention` off its fast path, and a dispatch mode changes
+how ops decompose. Both run Python for every op. Instead, these few ops get a kernel under a
+dispatch key that torch leaves unused, and the key is active only while a thread is observed.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+_C: Any = torch._C
+_KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd and autocast, so ops are seen as called
+_OPS = ("scaled_dot_product_attention", "bmm", "baddbmm", "_softmax", "amax", "max.dim")
+
+
+class OpObserver(Protocol):
+    """Receives the ops of the thread that has called `start`."""
+
+    def saw_op(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """An op has returned. Trailing arguments that have their default are left out."""
+
+    def set_compiled(self, is_inside: bool) -> None:
+        """A call of compiled code begins or ends. No op is seen within it."""
+
+
+class _Thread(threading.local):
+    """The observers of one thread, and its outermost running call of compiled code."""
+
+    def __init__(self) -> None:
+        self.observers: list[OpObserver] = []
+        self.compiled_call: FrameType | None = None
+        self.has_entered = False
+
+
+_thread = _Thread()
+_lock = threading.Lock()
+_observed_threads: set[int] = set()
+_originals: dict[str, Callable[..., Any]] = {}  # of dynamo's functions, while they are wrapped
+
+
+def start(observer: OpObserver) -> bool:
+    """Observe this thread until `stop`. Return False, and do nothing, inside compiled code."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is not None and _is_inside_compiled_call(frames):
+        return False
+    _register_kernels()
+    _exempt_higher_order_ops(len(torch._ops._higher_order_ops))
+    with _lock:
+        if frames is not None and not _originals:
+            for name, wrap in _DYNAMO_WRAPPERS.items():
+                _originals[name] = getattr(frames, name)
+                setattr(frames, name, functools.partial(wrap, _originals[name]))
+        _observed_threads.add(threading.get_ident())
+    if observer not in _thread.observers:
+        _thread.observers.append(observer)
+    _set_active(True)
+    return True
+
+
+def stop(observer: OpObserver) -> None:
+    """Stop observing, if this thread is."""
+    if observer not in _thread.observers:
+        return
+    if _thread.observers == [observer]:
+        _set_active(False)
+        _thread.compiled_call = None
+        with _lock:
+            _observed_threads.discard(threading.get_ident())
+            if _originals and not _observed_threads:
+                vars(sys.modules["torch._dynamo.eval_frame"]).update(_originals)
+                _originals.clear()
+    _thread.observers.remove(observer)
+
+
+def _set_active(is_active: bool) -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_C._dispatch_key_parse(_KEY_NAME), is_active)
+
+
+@functools.cache
+def _register_kernels() -> list[torch.library.Library]:
+    """Register for good, since removing a kernel is not safe while other threads run ops."""
+    others = torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    aten = torch.library.Library("aten", "IMPL")
+    for name in _OPS:
+        aten.impl(name, _kernel(name), _KEY_NAME)
+    return [others, aten]
+
+
+@functools.cache
+def _exempt_higher_order_ops(count: int) -> None:
+    """These ops dispatch in Python, and raise on a key that they do not know."""
+    for op in list(torch._ops._higher_order_ops.values()):
+        op.fallthrough(_C._dispatch_key_parse(_KEY_NAME))
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    packet, _, overload = name.partition(".")
+    handle = getattr(getattr(torch.ops.aten, packet), overload or "default")._handle
+    keys = _C.DispatchKeySet(_C._dispatch_key_parse(_KEY_NAME))
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(keys):
+            output = _C._dispatch_call_boxed(handle, *args, **kwargs)
+            # Under vmap or grad an op comes here again, with ordinary tensors.
+            if _C._functorch.peek_interpreter_stack() is None:
+                for observer in _thread.observers:
+                    observer.saw_op(name, args, kwargs, output)
+        return output
+
+    return kernel
+
+
+# Dynamo's guards compare the active keys, so compiled code must run without ours, or it would be
+# compiled again. Dynamo has no hook for a call, but its wrapper calls these two functions.
+
+
+def _before_compiled_call(original: Callable[[], Any]) -> Any:
+    if _thread.observers and _thread.compiled_call is None:
+        _thread.compiled_call = sys._getframe(1)
+        _thread.has_entered = False
+        _set_compiled(True)
+    return original()
+
+
+def _around_compiled_call(original: Callable[[Any], Any], callback: Any) -> Any:
+    if _thread.compiled_call is sys._getframe(1):
+        if _thread.has_entered:
+            _thread.compiled_call = None
+            _set_compiled(False)
+        _thread.has_entered = True
+    return original(callback)
+
+
+_DYNAMO_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "_is_skip_guard_eval_unsafe_stance": _before_compiled_call,
+    "_maybe_set_eval_frame": _around_compiled_call,
+}
+
+
+def _set_compiled(is_inside: bool) -> None:
+    _set_active(not is_inside)
+    for observer in _thread.observers:
+        observer.set_compiled(is_inside)
+
+
+def _is_inside_compiled_call(frames: Any) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(frames) and set(_DYNAMO_WRAPPERS) <= set(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False
