@@ -7,6 +7,7 @@ from crossing import slow
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals.analysis.report import build_report
 
 
 def every_step(signal):
@@ -47,6 +48,7 @@ def test_adams_ratio_uses_the_corrected_moment_from_before_the_update(fused, sca
     sampled = means(run, "adam_ratio", "0.weight")
     assert sampled[-4:] == pytest.approx(expected["0.weight"][-4:], rel=0.05)
     assert sampled[-1] > 4 > 1.5 > sampled[-2]
+    assert "adam_ratio" not in [layer.signal for layer in build_report(run.path).layers]
 
 
 def divide(model):
@@ -85,6 +87,9 @@ def test_clipped_steps_are_told_from_divided_ones(change, defer):
             optimizer.step()
     assert means(run, "clipped") == [value for value in expected if value is not None]
     assert expected in ([None] * 9, [1, 0, 0] * 3)
+    said = [layer.reason for layer in build_report(run.path).layers if layer.signal == "clipped"]
+    fraction = "gradients were clipped in 33% of the last 9 sampled steps"
+    assert said == ([fraction] if any(expected) else [])
 
 
 @pytest.mark.parametrize("parts", [4, slow(1)])

@@ -11,6 +11,7 @@ from tensorvitals.core.records import SeriesKey
 from tensorvitals.store.format import schemas
 
 _LAST_SAMPLES = 3  # of each signal, which are averaged
+_ADAM_WARM_UP = 16  # steps; a second moment of a few gradients gives large ratios
 _COVERED_BY_ANOTHER = (records.ROUTER_ENTROPY, records.EMBEDDING_SIMILARITY)
 # These exist in most runs, and are shown only from this magnitude.
 _NOTABLE_FROM = {records.ADAM_RATIO: 2.3, records.LOG_Z: 20.0, records.CLIPPED: 1e-9}
@@ -25,6 +26,8 @@ def summarize_probes(rows: pa.RecordBatch) -> Iterator[tuple[SeriesKey, str]]:
     keys = schemas.series_keys(rows)
     for signal in sorted(set(signals).difference(_COVERED_BY_ANOTHER)):
         own = np.flatnonzero(where_label(rows["signal"], signal.__eq__) & np.isfinite(mean))
+        if signal == records.ADAM_RATIO:
+            own = own[step[own] >= _ADAM_WARM_UP]
         steps = np.unique(step[own])
         if not len(steps):
             continue

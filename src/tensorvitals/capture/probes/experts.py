@@ -33,6 +33,7 @@ class Experts(BuiltInProbe):
         self._mixtures: dict[str, Mixture] = {}
         self._routers: dict[str, tuple[str, str]] = {}  # the mixture and its child, by module
         self._experts: dict[str, tuple[str, int]] = {}  # the mixture and the index, by module
+        self._normalizers: dict[str, str] = {}  # "Softmax" or "Sigmoid", by router
         self._calls: dict[tuple[int, str], Call] = {}  # by thread and mixture
 
     def wants(self, name: str, module: nn.Module) -> bool:
@@ -106,10 +107,30 @@ class Experts(BuiltInProbe):
                 return
             load = [count / tokens for count in rows]
         step.record(router, load, signal=EXPERT_LOAD, count=tokens)
-        if (scores := _probabilities(step, graph, logits, experts)) is not None:
+        if (scores := self._probabilities(step, router, graph, logits, experts)) is not None:
             step.add_cost(0, 3 * scores.numel())
-            entropy = torch.special.entr(scores).sum() / _rows(scores)
+            # Not `torch.special.entr`, which compiles a kernel at its first call on a GPU.
+            entropy = (scores * scores.clamp(min=1e-30).log_()).sum() / -_rows(scores)
             step.record(router, entropy, signal=ROUTER_ENTROPY, count=_rows(scores))
+
+    def _probabilities(
+        self, step: ProbeStep, router: str, graph: RoutingGraph, logits: Tensor | None, experts: int
+    ) -> Tensor | None:
+        """Return the scores, normalized for each token, if it is known how they are made."""
+        if logits is None:
+            scores = None if (node := graph.normalizer()) is None else saved(node, "result")
+            if scores is None or scores.shape[-1] != experts:
+                return None
+            scores = scores.float()
+        else:
+            if router not in self._normalizers:
+                if (node := graph.normalizer()) is None:
+                    return None
+                self._normalizers[router] = builtin_op(node)
+            if self._normalizers[router] == "Softmax":
+                return step.local(logits).float().softmax(-1)
+            scores = step.local(logits).float().sigmoid()
+        return scores / scores.sum(-1, keepdim=True)
 
 
 def _rows(tensor: Tensor) -> int:
@@ -124,21 +145,3 @@ def _counts(step: ProbeStep, choice: Choice, experts: int) -> Tensor:
     # An index outside the range marks a dropped token, and must not fail on the device.
     bins = chosen.flatten().long().clamp(-1, experts) + 1
     return bins.new_zeros(experts + 2).scatter_add_(0, bins, torch.ones_like(bins))[1:-1]
-
-
-def _probabilities(
-    step: ProbeStep, graph: RoutingGraph, logits: Tensor | None, experts: int
-) -> Tensor | None:
-    """Return the router's scores, normalized for each token, if it is known how they are made."""
-    if (node := graph.normalizer()) is None:
-        return None
-    if logits is None:
-        scores = saved(node, "result")
-        if scores is None or scores.shape[-1] != experts:
-            return None
-        scores = scores.float()
-    elif builtin_op(node) == "Softmax":
-        return step.local(logits).float().softmax(-1)
-    else:
-        scores = step.local(logits).float().sigmoid()
-    return scores / scores.sum(-1, keepdim=True)
