@@ -73,6 +73,8 @@ HEALTHY = {
     },
     "rare successes": {"episode_reward": (noise(1) > 1.5) & (T < 60), "loss": noise(1)},
     "a wandering mean": {"rollout/ep_rew_mean": rolling(-1200 + noise(300), 30)},
+    "a running mean around 0": {"rollout/ep_rew_mean": rolling(noise(1, 3, N + 20), 20)[20:]},
+    "a running mean of rare successes": {"rollout/ep_rew_mean": rolling(np.isin(T, [20, 30]), 25)},
     "solved": {
         "reward": np.minimum(RISING / 0.9, 1),
         "entropy": np.exp(-T / 10),

@@ -4,6 +4,7 @@ from recorded import finding, quick_rows, start
 
 import tensorvitals as vitals
 from tensorvitals.core.findings import OF_SPEED, ranked
+from tensorvitals.core.progress import Request
 from tensorvitals.core.records import Placement, pack_timing
 from tensorvitals.rules import DataBound, Slowdown
 from tensorvitals.rules.engine.runner import RuleRunner
@@ -138,6 +139,16 @@ def test_timings_that_come_late_are_judged_alike(rule):
         return findings
 
     assert judged(0) == judged(3) != []
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("supervised", True), ("rl", False)])
+def test_longer_episodes_are_no_slowdown(kind, expected):
+    findings = []
+    judge = RuleRunner([Slowdown()], [], findings.append, Request(kind))
+    for step, parts in enumerate(slowed(healthy(400), FORWARD, 0.5, slice(130, None)).tolist()):
+        judge.add_timing(pack_timing(step, 0, [*parts, 0], [0, 0]))
+        judge.step_ends(step, is_last=step == 399)
+    assert bool(findings) == expected
 
 
 def test_speed_never_outranks_correctness():

@@ -189,7 +189,7 @@ def defaults(
 
     Args:
         loss: The name of the training loss, or a list of names. By default it is the value given to
-            `backward` or, with no model, the shortest metric name that contains "loss".
+            `backward` or, with no model, the logged total loss.
         validation_loss: The name of the validation loss, or a list of names. By default it is
             chosen among the losses with "val", "eval" or "test" as a word in their name.
         **changes: For a rule's kind, `False` to disable the rule, or a dict of its settings.

@@ -79,7 +79,7 @@ class LossSpike(Rule):
         rise: The minimum rise, as a fraction of the loss's level or of the first loss, whichever is
             larger.
         loss: The name of the training loss, or a list of names. By default it is the value given to
-            `backward` or, with no model, the shortest metric name that contains "loss".
+            `backward` or, with no model, the logged total loss.
         validation_loss: The name of the validation loss, or a list of names. By default it is
             chosen among the losses with "val", "eval" or "test" as a word in their name.
     """

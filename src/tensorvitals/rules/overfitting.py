@@ -34,7 +34,7 @@ class Overfitting(Rule):
         evaluations: The number of consecutive evaluations that must be that high. At the end of a
             run, one fewer will do if the last is three times as far over the best.
         loss: The name of the training loss, or a list of names. By default it is the value given to
-            `backward` or, with no model, the shortest metric name that contains "loss".
+            `backward` or, with no model, the logged total loss.
         validation_loss: The name of the validation loss, or a list of names. By default it is
             chosen among the losses with "val", "eval" or "test" as a word in their name.
     """

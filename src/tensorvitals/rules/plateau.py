@@ -29,7 +29,7 @@ class Plateau(Rule):
         steps: The minimum length of the flat period.
         fall: The loss is flat if it changed by less than this fraction of itself.
         loss: The name of the training loss, or a list of names. By default it is the value given to
-            `backward` or, with no model, the shortest metric name that contains "loss".
+            `backward` or, with no model, the logged total loss.
     """
 
     kind = "plateau"

@@ -23,7 +23,7 @@ _SUDDEN = 0.5  # of a limit, which is enough if the value has also grown that mu
 
 
 class RewardCollapse(Rule):
-    """Reports a reward that has lost three quarters of its gain, or 90% of a good start.
+    """Reports a reward that has lost three quarters of a large gain, or of a good start.
 
     It is an alarm once that has lasted a quarter as long as the run before it, or 200 values.
     Q-learning and SAC often dip and recover, so there it must last as long as the run before it. At

@@ -143,6 +143,8 @@ class DataBound(Rule):
 class Slowdown(Rule):
     """Reports steps that take much longer than they did at their best.
 
+    In RL, where episodes grow, it reports only an optimizer that has become slower.
+
     Args:
         factor: The minimum step time, as a multiple of the best.
         wait: The minimum extra time per step, in seconds.
@@ -169,7 +171,7 @@ class Slowdown(Rule):
             best = np.inf if self._best is None else self._best.sum()
             if parts.sum() >= max(self.factor * best, best + self.wait):
                 self._streak.add(step, parts.sum() - best, parts)
-                yield from self._evaluate(self._streak)
+                yield from self._evaluate(self._streak, block.progress.is_rl)
             else:
                 self._streak = SlowStreak()
                 if self._previous is not None:
@@ -177,10 +179,13 @@ class Slowdown(Rule):
                     self._best = level if level.sum() < best else self._best
             self._previous = parts
 
-    def _evaluate(self, streak: SlowStreak) -> Iterator[Finding]:
+    def _evaluate(self, streak: SlowStreak, is_rl: bool) -> Iterator[Finding]:
         if streak.steps < self.steps or self._best is None:
             return
         growth = streak.means() - self._best
+        # Episodes and answers grow as a policy learns, and so does all work on them.
+        if is_rl and PHASES[STEP_PHASES[growth.argmax()]] != "optimizer":
+            return
         if streak.seconds >= self.seconds:
             yield self._describe(streak, self._best, "warning")
             # From here on, the new pace is the one to compare with.

@@ -97,6 +97,7 @@ class Progress:
         metric = Signed(name, self.measure.sign) if name and is_score else None
         if metric != self.score.metric:
             self.score = ScoreTrend(metric)
+        self.score.is_off_policy = self.measure.is_off_policy
         self.score.update(block)
         if self.is_supervised:
             # A loss may stay level while the task's metric improves, as in contrastive learning.
@@ -113,17 +114,13 @@ class Progress:
         return 1.0 if self.measure.is_off_policy else 0.25
 
     def _look_for_target_network(self, block: "Block") -> None:
-        if len(self._copies) > 0 and self.is_supervised and self._is_judging_copies():
-            history = self._objective
-            history.update(block, OBJECTIVE)
-            if jumps_at_copies(history.steps, history.values, self._copies):
+        """Follow the loss from the first copy of the weights until a few more have been made."""
+        copies = self._copies
+        is_due = len(copies) <= _COPIES_TO_JUDGE or block.first <= copies[_COPIES_TO_JUDGE]
+        if copies and is_due and self.is_supervised:
+            self._objective.update(block, OBJECTIVE)
+            if jumps_at_copies(self._objective.steps, self._objective.values, copies):
                 self._signs.add("target_network")
-
-    def _is_judging_copies(self) -> bool:
-        return len(self._objective.steps) == 0 or (
-            len(self._copies) <= _COPIES_TO_JUDGE
-            or self._objective.steps[-1] <= self._copies[_COPIES_TO_JUDGE]
-        )
 
     def _update_loss(self, block: "Block") -> None:
         names = block.metric_names

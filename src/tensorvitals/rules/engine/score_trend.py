@@ -18,9 +18,16 @@ _MIN_COLLAPSED = 5  # values
 _MAX_WAIT = 200  # values, for a patience of under 1
 _GAIN_SIGMAS = 4
 _DROP_SIGMAS = 5
+_GOOD_START = 0.1  # less may be the mean of a few lucky successes
+_WALK_SIGMAS = 3
+_STEADY = 6  # a level is steady if it is this many times its changes
+_INDEPENDENT = -0.3  # consecutive changes have a correlation of -0.5 under independent noise
 _LEAST_GAIN = 0.1  # of the score's size
-_LOST = 0.75  # of the gain
-_NEAR_ZERO = 0.1  # of the peak
+_LOST = 0.75  # of the gain, or of a good start
+# The gain from which losing it is a collapse, as a fraction of the score's size.
+_GAIN = 0.5
+_COST_GAIN = 0.4  # a negative reward cannot come close to 0
+_OFF_POLICY_GAIN = 0.75  # an early greedy policy is often worse than a random one
 
 
 class Collapse(NamedTuple):
@@ -49,6 +56,7 @@ class ScoreTrend:
     def __init__(self, metric: Signed | None) -> None:
         self.metric = metric
         self.history = MetricHistory()
+        self.is_off_policy = False
         self.has_improved = False
         self.is_at_best = False
         self.level = math.nan
@@ -60,7 +68,7 @@ class ScoreTrend:
             return
         values = self.history.values * self.metric.sign
         width = min(max(len(values) // 20, _MIN_WINDOW), _MAX_WINDOW, max(len(values) // 3, 1))
-        means = np.convolve(values, np.ones(width) / width, "valid")
+        means = _means(values, width)
         self.level = float(means[-1])
         self.peak = float(means.max())
         if len(values) > _MIN_WINDOW:
@@ -81,11 +89,12 @@ class ScoreTrend:
     ) -> Collapse | None:
         peak = self.peak
         gain = peak - means[0]
-        has_gained = bool(gain >= max(abs(peak), abs(means[0])) / 2)
+        least = _OFF_POLICY_GAIN if self.is_off_policy else _GAIN if peak > 0 else _COST_GAIN
+        has_gained = bool(gain >= least * max(abs(peak), abs(means[0])))
         if has_gained:
             limit = peak - _LOST * gain
-        elif peak > 0:  # a policy that began well, as a pretrained one does
-            limit = _NEAR_ZERO * peak
+        elif peak >= _GOOD_START and not self.is_off_policy:  # as a pretrained policy has
+            limit = peak - _LOST * peak
         else:
             return None
         if self.level > limit or peak <= limit:
@@ -93,17 +102,56 @@ class ScoreTrend:
         begins = int(np.flatnonzero(means > limit)[-1]) + 1
         begins += int((values[begins:] <= limit).argmax())
         low = values[begins:]
+        if min(len(low), begins) < _MIN_COLLAPSED or not _is_clear(values, begins, width):
+            return None
         best = int(means.argmax())
-        noise = max(_noise(values[:begins]), _noise(values[best : best + width]), _noise(low))
-        error = noise * math.sqrt(1 / width + 1 / len(low))
-        if len(low) < _MIN_COLLAPSED or peak - low.mean() < _DROP_SIGMAS * error:
+        falls = int(np.flatnonzero(means >= peak - (peak - limit) / 4)[-1]) + 1
+        if _may_be_chance(values[: max(falls, _MIN_COLLAPSED)], best + width, has_gained):
             return None
         steps = self.history.steps
         duration = (steps[-1] - steps[begins]) / max(steps[begins] - steps[0], 1)
         peak_step = int(steps[best + width // 2])
-        return Collapse(
-            int(steps[begins]), len(low), duration, peak, peak_step, float(low.mean()), has_gained
-        )
+        level = float(low.mean())
+        return Collapse(int(steps[begins]), len(low), duration, peak, peak_step, level, has_gained)
+
+
+def _is_clear(values: NDArray[np.float64], begins: int, width: int) -> bool:
+    """Return whether the values from `begins` on are far under the best long period before it.
+
+    A logged reward is often a running mean, which is smooth and yet wanders. So the noise is also
+    measured between values that lie far apart.
+    """
+    before = values[:begins]
+    low = values[begins:]
+    period = max(begins // 4, width)
+    drop = _means(before, period).max() - low.mean()
+    error = max(_noise(before), _noise(low)) * math.sqrt(1 / period + 1 / len(low))
+    lag = max(begins // 6, 1)
+    wander = max(_noise(_means(part, lag), lag) for part in (before, low))
+    return bool(drop >= _DROP_SIGMAS * max(error, wander))
+
+
+def _may_be_chance(before: NDArray[np.float64], peak_at: int, has_gained: bool) -> bool:
+    """Return whether the high level may be a lucky stretch of a running mean.
+
+    Such a mean moves like a random walk, so its gain must be more than its steps would give by
+    chance, or be held steadily.
+    """
+    changes = np.diff(before)
+    centered = changes - changes.mean()
+    if centered[1:] @ centered[:-1] < _INDEPENDENT * (centered @ centered) or not changes.any():
+        return False
+    held = before[len(before) // 2 :]
+    gain = held.mean() - before[0] * has_gained
+    usual_change = math.sqrt(np.square(changes[changes != 0]).mean())
+    is_steady = len(held) >= _MIN_COLLAPSED and gain > _STEADY * max(held.std(), usual_change)
+    rise = changes[:peak_at]
+    return not (is_steady or rise.sum() > _WALK_SIGMAS * np.linalg.norm(rise))
+
+
+def _means(values: NDArray[np.float64], width: int) -> NDArray[np.float64]:
+    width = min(width, len(values))
+    return np.convolve(values, np.ones(width) / width, "valid")
 
 
 def _has_improved(values: NDArray[np.float64]) -> bool:
@@ -118,6 +166,7 @@ def _has_improved(values: NDArray[np.float64]) -> bool:
     return False
 
 
-def _noise(values: NDArray[np.float64]) -> float:
-    """Return the standard deviation around the trend."""
-    return math.sqrt(np.square(np.diff(values, 2)).mean() / 6) if len(values) > 2 else 0.0
+def _noise(values: NDArray[np.float64], lag: int = 1) -> float:
+    """Return the standard deviation around the trend, from values that are `lag` apart."""
+    bends = values[2 * lag :] - 2 * values[lag:-lag] + values[: -2 * lag]
+    return math.sqrt(np.square(bends).mean() / 6) if len(bends) else 0.0
