@@ -113,7 +113,7 @@ class _Source:
         self._writer.add_rows(self._rows_of(step))
         now, loss = time.time(), 1 + 100 / (step + 50) + self._own.random() / 10
         self._writer.add_metrics(MetricsRecord(step, now, _METRICS, (loss, loss, loss / 2, 1e-3)))
-        spent = np.array([0.01, 0.3, 0.6, 0.09, 0]) * self._own.uniform(0.99, 1.01, 5)
+        spent = np.array([0.01, 0, 0, 0.3, 0.6, 0.09, 0]) * self._own.uniform(0.99, 1.01, 7)
         self._writer.add_timing(records.pack_timing(step, now, spent.tolist(), [np.nan] * 2))
         if step % _DETAIL_PERIOD == 0:
             self._add_details(step)

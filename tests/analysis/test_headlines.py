@@ -43,7 +43,7 @@ def test_mfu_is_given_only_if_the_peak_and_the_flops_are_known(tmp_path, device,
     for step in range(3):
         data = {"samples": 8, "tokens": 1024, "flops": flops, "device": device}
         writer.add_event("fact", {"kind": WORKLOAD, "step": step, "data": data})
-        writer.add_timing(pack_timing(step, 0, [0, 0.5, 0, 0, 9], [0, 0]))
+        writer.add_timing(pack_timing(step, 0, [0, 0, 0, 0.5, 0, 0, 9], [0, 0]))
     writer.close(last_step=2)
     rates = build_report(tmp_path).throughput
     assert (rates.samples_per_second, rates.tokens_per_second, rates.mfu) == (16, 2048, mfu)

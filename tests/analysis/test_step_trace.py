@@ -26,7 +26,9 @@ SUMMARY = {"total_time": 1500.0, "num_of_streams": 2, "num_of_ops": 7, "op_exe_t
 
 
 def packed(parts, count=1000):
-    return [pack_timing(step, 5, [*parts, 0], [np.nan, 7]) for step in range(count)]
+    return [
+        pack_timing(step, 5, [parts[0], 0, 0, *parts[1:], 0], [np.nan, 7]) for step in range(count)
+    ]
 
 
 def trace(*ranks, count=1000):

@@ -10,6 +10,7 @@ from torch import nn
 
 import tensorvitals as vitals
 from tensorvitals.capture import clocks
+from tensorvitals.capture.hooks import torch_patches
 from tensorvitals.core.records import STEP_PHASES, TIMING
 
 DATA, FORWARD, LOSS, BACKWARD, CLIP, UPDATE = 1, 10, 20, 100, 1000, 2000
@@ -60,6 +61,7 @@ class Loop:
 def loop(monkeypatch, tmp_path):
     loop = Loop()
     monkeypatch.setattr(clocks, "perf_counter", lambda: loop.now)
+    monkeypatch.setattr(torch_patches, "perf_counter", lambda: loop.now)
     monkeypatch.chdir(tmp_path)
     return loop
 
@@ -68,7 +70,8 @@ def parts_of(run):
     rows = vitals.load(run.path).timings().to_pylist()
     assert [row["step"] for row in rows] == list(range(run.step + 1))
     assert all(row["total"] == sum(row[part] for part in STEP_PHASES) for row in rows)
-    return [[row[part] for part in (*STEP_PHASES, "pause")] for row in rows]
+    assert not any(row["data"] or row["rollout"] for row in rows)
+    return [[row[part] for part in ("between", *STEP_PHASES[3:], "pause")] for row in rows]
 
 
 @pytest.mark.parametrize("options", [{}, {"every": 3}, {"defer": True}, {"layers": "1"}])
@@ -210,6 +213,98 @@ def test_saving_a_part_of_the_model_its_wrapper_or_a_copy_is_a_pause():
     assert [step for step, pause in enumerate(pauses) if pause] == [1, 3, 5]
 
 
+def phases_of(run):
+    """Return data, between, rollout and pause of each step."""
+    rows = vitals.load(run.path).timings().to_pylist()
+    return [[row[part] for part in (*STEP_PHASES[:3], "pause")] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("in_loader", "in_loop", "severity", "advice"),
+    [
+        (9000, 0, "warning", "num_workers"),
+        (0, 9000, "warning", "time the"),
+        (5, 9000, "note", "time the"),
+    ],
+)
+def test_only_a_loaders_time_is_data_and_gets_advice_about_workers(
+    loop, in_loader, in_loop, severity, advice
+):
+    loader = torch.utils.data.DataLoader(range(26), collate_fn=lambda _: loop.spend(in_loader))
+    with vitals.watch(loop.model, loop.optimizer, rules=[vitals.rules.DataBound(steps=25)]) as run:
+        for _ in loader if in_loader else range(26):
+            loop.spend(in_loop)
+            loop.step()
+    assert phases_of(run)[1:] == [[in_loader, in_loop + DATA, 0, 0]] * 25
+    assert [(f.severity, advice in f.advice) for f in run.findings] == [(severity, True)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "calls", "period", "is_training"),
+    [
+        pytest.param(8, 8, 1, True, id="sampling"),
+        pytest.param(8, 8, 1, False, id="sampling in eval mode"),
+        pytest.param(1, 1, 1, True, id="off-policy"),
+        pytest.param(2, 30, 20, False, id="on-policy"),
+    ],
+)
+def test_acting_is_a_rollout_and_no_wait_for_data(loop, rows, calls, period, is_training):
+    with vitals.watch(loop.model, loop.optimizer, rules=[vitals.rules.DataBound(steps=25)]) as run:
+        for step in range(26):
+            loop.model.train(is_training)
+            for _ in range(calls * (step % period == 0)):
+                with torch.no_grad():
+                    loop.model(torch.randn(rows, 4))
+                loop.spend(9000)
+            loop.model.train()
+            loop.step()
+    assert phases_of(run)[20] == [0, 0, calls * (9000 + FORWARD) + DATA, 0]
+    assert not run.findings
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_generation_is_a_rollout_unless_it_is_rare_and_in_eval_mode(loop, is_training):
+    loop.model.insert(0, nn.Embedding(3, 4))
+    with vitals.watch(loop.model, loop.optimizer, rules=[], audit=False) as run:
+        for step in range(3):
+            loop.model.train(is_training)
+            for length in (5, 1, 1) * (step == 1):
+                with torch.no_grad():
+                    loop.model(torch.ones(8, length, dtype=torch.long))
+            loop.model.train()
+            loop.model(torch.ones(8, 7, dtype=torch.long)).sum().backward()
+            loop.optimizer.step()
+    *_, rollout, pause = np.sum(phases_of(run), 0)
+    assert (rollout, pause) == ((3 * FORWARD, 0) if is_training else (0, 3 * FORWARD))
+
+
+def test_validation_in_every_step_is_a_pause_and_does_not_hide_the_loops_code(loop):
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        for _ in range(5):
+            loop.step()
+            with torch.no_grad():
+                loop.model.eval()(torch.randn(8, 4))
+            loop.model.train()
+    assert phases_of(run)[2:] == [[0, DATA, 0, FORWARD]] * 3
+
+
+def test_the_first_pass_of_a_cached_loss_is_forward_and_the_second_is_backward(loop):
+    def again(gradient):
+        with torch.enable_grad():
+            loop.loss().backward()
+
+    with vitals.watch(loop.model, loop.optimizer) as run:
+        for _ in range(3):
+            loop.spend(DATA)
+            with torch.no_grad():
+                embeddings = loop.model(torch.randn(8, 4))
+            (loss := embeddings.requires_grad_().sum()).backward()
+            (loss := loss.detach().requires_grad_()).register_hook(again)
+            loss.backward()
+            loop.optimizer.step()
+    assert parts_of(run)[1:] == [[DATA, FORWARD, FORWARD + LOSS + BACKWARD, UPDATE, 0]] * 2
+
+
 class Gpu:
     """Work is queued up to `queued`, and has been done up to `reached`."""
 
@@ -250,10 +345,11 @@ def test_a_gpu_that_is_steps_behind_is_read_late_and_never_waited_for(monkeypatc
         gpu.queued += 1
         gpu.reached = gpu.queued - 25
         if step < 99:
-            clock.turn(step, (1.0, 2.0), clocks.PAUSE if step == 5 else clocks.DATA)
+            phases = (clocks.PAUSE if step == 5 else clocks.BETWEEN,) * 3
+            clock.end_wait(phases, (0, 0, 7), (step, 0.0, (1.0, 2.0)))
     assert (gpu.waits, len(rows)) == (0, 96)
     assert gpu.events < 25
-    clock.finish(99, (1.0, 2.0))
+    clock.finish((99, 0.0, (1.0, 2.0)))
     timings = np.frombuffer(b"".join(rows), TIMING)
     assert timings["step"].tolist() == list(range(100))
     assert set(timings[["forward", "backward", "tail"]].tolist()) == {(2, 3, 4)}

@@ -28,7 +28,7 @@ def test_json_has_the_best_advice_first_and_each_part(cli, slow):
     gains = [one["gain"] for one in found["advice"] if one["gain"] is not None]
     assert len(gains) >= 2
     assert gains == sorted(gains, reverse=True)
-    assert found["steps"]["ranks"][0]["parts"]["data"] >= profiled.WAIT
+    assert found["steps"]["ranks"][0]["parts"]["between"] >= profiled.WAIT
     assert found["costs"]["modules"][0]["forward_flops"] == 4 * 2 * 64 * 32 * 32
     assert found["problems"] == []
 

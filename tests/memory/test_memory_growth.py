@@ -24,7 +24,7 @@ def judged(megabytes, limit=64_000, on_device=False, graphs=0):
     judge.notice(Fact("memory_limits", 0, {"device" if on_device else "ram": limit << 20}))
     for step, used in enumerate(megabytes):
         memory = (np.nan, used * 2**20) if on_device else (used * 2**20, np.nan)
-        judge.add_timing(pack_timing(step, step * 0.5, [0, 0.5, 0, 0, 0], memory))
+        judge.add_timing(pack_timing(step, step * 0.5, [0, 0, 0, 0.5, 0, 0, 0], memory))
         if 16 <= step <= graphs and step % 16 == 0:
             judge.notice(Fact("kept_graphs", step, {"count": step, "without_backward": 1}))
         judge.step_ends(step, is_last=step == len(megabytes) - 1)

@@ -25,7 +25,7 @@ def train(folder, slow_part):
     torch.manual_seed(dist.get_rank())
     with vitals.watch(model, optimizer, dir=folder, name=slow_part):
         for _ in range(55):
-            sleep("data")
+            sleep("between")
             batch = torch.randn(32, 8)
             (model(batch) - batch[:, :1]).square().mean().backward()
             optimizer.step()

@@ -5,7 +5,7 @@ from ranks.launching import HERE, finish, start_torchrun
 
 import tensorvitals as vitals
 
-PHASES = {"data": "input", "backward": "backward"}
+PHASES = {"between": "input", "backward": "backward"}
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def record(folder, *ranks, optimizers=1, stages=None, profiled=None):
             data = {"last_step": profiled[-1]}
             writer.add_event("fact", {"kind": "profiled", "step": profiled[0], "data": data})
         for step, (*work, tail) in enumerate(parts.tolist()):
-            spent = [*work, tail + ready[step] - sum(work), 0]
+            spent = [work[0], 0, 0, *work[1:], tail + ready[step] - sum(work), 0]
             writer.add_timing(pack_timing(step, 0, spent, [np.nan] * 2))
             writer.add_rows(quick_rows(step))
     for writer in writers:
@@ -134,7 +134,14 @@ def test_timings_that_come_late_are_judged_alike(rule):
         judge = RuleRunner([rule()], [], findings.append)
         for step in range(400):
             if step >= lag:
-                judge.add_timing(pack_timing(step - lag, 0, [*parts[step - lag], 0], [0, 0]))
+                judge.add_timing(
+                    pack_timing(
+                        step - lag,
+                        0,
+                        [parts[step - lag][0], 0, 0, *parts[step - lag][1:], 0],
+                        [0, 0],
+                    )
+                )
             judge.step_ends(step, is_last=step == 399)
         return findings
 

@@ -171,8 +171,9 @@ class Recording:
             ranks: One rank or several.
 
         Returns:
-            A table of step, rank and time; total, data, forward, backward, tail and pause, in
-            seconds; and memory and device_memory, in bytes, which are NaN where not measured.
+            A table of step, rank and time; total, data, between, rollout, forward, backward, tail
+            and pause, in seconds; and memory and device_memory, in bytes. What was not measured is
+            NaN.
         """
         rows = self._reader.rows("timings", parse_steps(steps), parse_ranks(ranks))
         return arrow_tables.plain_table(rows)

@@ -78,6 +78,10 @@ class LossTracker(StepListener):
         self._recorder.is_scaled = False
         self._node_before_scaling = None
 
+    def has_cached_loss(self) -> bool:
+        """Return whether a loss of detached embeddings has been computed since the last update."""
+        return bool(self._embeddings)
+
     def on_other_backward(self, step: Step, roots: Any) -> None:
         self._node_before_scaling = None
         if self._optimizers and (embeddings := detached_embeddings(roots)):

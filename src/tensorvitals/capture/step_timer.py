@@ -1,9 +1,11 @@
-"""Splits each step's time into phases: data, forward, backward, tail and pause."""
+"""Splits each step's time into phases, from the wait for data to the optimizer."""
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from collections.abc import Set as AbstractSet
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,24 @@ from torch import Tensor
 from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.clocks import (
     BACKWARD,
-    DATA,
+    BEFORE_CALLS,
+    BETWEEN,
+    CALLS,
     FORWARD,
     PAUSE,
     TAIL,
     CudaEventClock,
     HostClock,
+    Phases,
 )
+from tensorvitals.capture.data.passes import LoaderPasses
 from tensorvitals.capture.eval_mode_calls import PendingCall
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.rollouts import RolloutFinder, WaitCalls
 from tensorvitals.capture.step import Step
 from tensorvitals.core.interrupts import reraise_interrupt
 from tensorvitals.core.records import TIMING
@@ -35,6 +43,7 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MEMORY_SECONDS = 0.05  # between readings
 _NOT_READ = math.nan, math.nan
+_USUAL_WAIT = BETWEEN, PAUSE, BETWEEN
 _TIMINGS = "step time", None  # its key in the coverage
 _UNTIMED = "left out of steps whose first forward, in eval mode, could not be told from validation"
 
@@ -44,9 +53,19 @@ class StepTimer(StepListener):
 
     Each event charges the time since the previous one to exactly one phase, so no time is lost or
     counted twice. A "wait" is the time between the end of one piece of work and the next forward.
+    Its phases are chosen when it ends, since a rollout begins just as validation does.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        passes: LoaderPasses,
+        batch_sizes: AbstractSet[int],
+        has_cached_loss: Callable[[], bool],
+    ) -> None:
+        self._passes = passes
+        self._rollouts = RolloutFinder(batch_sizes)
+        self._has_cached_loss = has_cached_loss
         sink = recorder.sink
         self._sink = sink
         self._recorder = recorder
@@ -62,7 +81,10 @@ class StepTimer(StepListener):
         self._root_hook: Any = None
         self._is_in_pause = False
         self._has_paused = False  # in this wait
-        self._paused_before = False  # in the previous wait
+        self._paused_at = -2  # the latest step before this wait that had a pause
+        self._calls: WaitCalls | None = None  # in this wait
+        self._trained: AbstractSet[str] = frozenset()
+        self._loading = 0.0, 0.0  # a loader's seconds before this wait's calls, and among them
         self._was_profiled = False
         self._process = psutil.Process()
         self._memory_due = 0.0
@@ -77,32 +99,32 @@ class StepTimer(StepListener):
 
     def on_work_begin(self, ends_step: bool, in_closure: bool, saw_forward: bool) -> None:
         self._is_in_pause = False
+        loading = *self._loading, self._passes.seconds.pop(get_ident(), 0.0)
+        self._loading = 0.0, 0.0
         if self._has_begun_early:
             self._has_begun_early = False
             self._clock.charge(TAIL)
         elif not self._is_running:
             self._is_running = True
             self._has_paused = False
+            self._calls = None
             self._clock.start()
         elif self._awaits_backward and not ends_step:
             self._clock.charge(FORWARD)
-        elif not saw_forward:
-            if ends_step:
-                self._end_step(FORWARD)
-        elif in_closure and not ends_step:
+        elif saw_forward and in_closure and not ends_step:
             self._clock.charge(TAIL)
-        else:
-            # Around a validation pass or a save, the loader's time cannot be told apart. But a
-            # pause that comes in every wait is part of the loop, and was charged separately.
-            is_pause = self._has_paused and (self._awaits_backward or not self._paused_before)
-            self._paused_before = self._has_paused
-            self._has_paused = False
-            phase = PAUSE if is_pause else DATA
-            self._awaits_backward = False
-            if ends_step:
-                self._end_step(phase)
+        elif saw_forward or ends_step or self._has_paused:
+            phases = self._phases_of_pause() if self._has_paused else _USUAL_WAIT
+            if saw_forward:
+                self._awaits_backward = False
             else:
-                self._clock.charge(phase)
+                phases = *phases[:2], FORWARD
+            ended = None
+            # If the step's timing was emitted, an interrupt kept the next step from beginning.
+            if ends_step and self._last_step != self._sink.step:
+                self._last_step = self._sink.step
+                ended = self._last_step, time.time(), self._memory()
+            self._clock.end_wait(phases, loading, ended)
 
     def on_buffer_sync(self, ends_step: bool) -> None:
         """End the wait early: the broadcast waits for the slowest rank, not for data."""
@@ -128,6 +150,7 @@ class StepTimer(StepListener):
         self._awaits_backward = False
         self._is_reducing = False
         self._has_paused = False
+        self._calls = None
         self._is_in_pause = False
         if self._sink.is_distributed:
             self._hook_root(roots)
@@ -141,18 +164,28 @@ class StepTimer(StepListener):
         self._clock.charge(TAIL)
         self._awaits_backward = False
         self._has_paused = False
+        self._calls = None
 
     def on_pause_begin(self) -> None:
         if self._is_running and not self._awaits_backward:
-            if self._paused_before and not self._has_paused:
-                self._clock.charge(DATA)
+            if not self._has_paused:
+                self._loading = self._passes.seconds.pop(get_ident(), 0.0), 0.0
+                self._clock.charge(BEFORE_CALLS)
             self._is_in_pause = True
         self._has_paused = True
+
+    def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if self._is_in_pause:
+            self._calls = self._calls or WaitCalls(layer)
+            self._calls.add(inputs)
+            self._trained = step.called
 
     def on_pause_end(self) -> None:
         if self._is_in_pause and not is_capturing():  # a captured event can never be read
             self._is_in_pause = False
-            self._clock.charge(PAUSE)
+            before, among = self._loading
+            self._loading = before, among + self._passes.seconds.pop(get_ident(), 0.0)
+            self._clock.charge(CALLS)
 
     def on_audit_begin(self) -> None:
         self._clock.charge(TAIL)
@@ -171,18 +204,29 @@ class StepTimer(StepListener):
         was_running = self._is_running
         self._is_running = False
         if was_running and step.begun and not is_timed:
-            self._clock.finish(self._sink.step, self._memory())
+            self._clock.finish((self._sink.step, time.time(), self._memory()))
 
     def _leave_untimed(self) -> None:
         self._untimed.add(self._sink.step)
         self._recorder.gap_reasons[_TIMINGS] = _UNTIMED
 
-    def _end_step(self, wait: int) -> None:
-        if self._last_step == self._sink.step:  # an interrupt kept the next step from beginning
-            self._clock.charge(wait)
-        else:
-            self._last_step = self._sink.step
-            self._clock.turn(self._last_step, self._memory(), wait)
+    def _phases_of_pause(self) -> Phases:
+        """Return the phases of a wait with calls without gradients, a save or another backward."""
+        step = self._sink.step
+        calls = self._calls
+        is_recurring = step - self._paused_at <= 1 and not self._awaits_backward
+        self._calls = None
+        self._has_paused = False
+        self._paused_at = step
+        if calls is not None:
+            if self._has_cached_loss():
+                return BETWEEN, FORWARD, FORWARD
+            has_loader = self._passes.latest is not None
+            if phases := self._rollouts.phases(calls, step, self._trained, has_loader):
+                return phases
+        # Around a validation pass or a save, the loop's own time cannot be told apart. But a pause
+        # that comes in every step is part of the loop, so only its calls are left out.
+        return _USUAL_WAIT if is_recurring else (PAUSE, PAUSE, PAUSE)
 
     def _memory(self) -> tuple[float, float]:
         if (now := time.monotonic()) < self._memory_due:

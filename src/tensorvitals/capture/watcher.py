@@ -79,10 +79,13 @@ class Watcher:
             config, recorder, self.listeners, self.calls, self.detector, checks_every_step
         )
         optimizers = self.steps.optimizers
-        self._timer = StepTimer(recorder)
-        recorder.run_guarded(self.choose_backend)
         self.loss = LossTracker(recorder, optimizers, config.model_index.parameters)
         self._workload = WorkloadCounter(config, recorder, self.loss.accumulation)
+        self.passes = LoaderPasses()
+        self._timer = StepTimer(
+            recorder, self.passes, self._workload.batch_sizes, self.loss.has_cached_loss
+        )
+        recorder.run_guarded(self.choose_backend)
         self.gradients = WeightGradients(
             config, optimizers, recorder, self.detector, checks_every_step
         )
@@ -98,7 +101,6 @@ class Watcher:
         self.loop_signs = LoopSigns(
             config.model_index.parameters, optimizers, recorder, config.settings.batch_dim
         )
-        self.passes = LoaderPasses()
         self.resumes = ResumeTracker(
             config.model_index, optimizers, self.loads, self.passes, recorder
         )

@@ -114,7 +114,9 @@ ROW = np.dtype(
 # One step's timing, in seconds. `total` is the sum of the phases, and `pause` is the time after the
 # step spent outside training, such as validation. Memory is in bytes at the end of the step, and
 # NaN where it was not read.
-STEP_PHASES = ("data", "forward", "backward", "tail")
+STEP_PHASES = ("data", "between", "rollout", "forward", "backward", "tail")
+# Not in every run. In one from before these were added, they are NaN and `data` includes them.
+OPTIONAL_PHASES = ("between", "rollout")
 _TIMING_FIELDS = ("time", "total", *STEP_PHASES, "pause", "memory", "device_memory")
 TIMING = np.dtype([("step", "i8"), *((name, "f8") for name in _TIMING_FIELDS)])
 _pack_timing = struct.Struct(f"q{len(_TIMING_FIELDS)}d").pack

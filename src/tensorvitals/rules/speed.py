@@ -16,18 +16,29 @@ from tensorvitals.rules.engine.rule import Rule
 
 SPAN = 25  # steps
 LOADER_ADVICE = (
-    "give the DataLoader more num_workers, with persistent_workers=True; decode, tokenize or "
-    "augment ahead of time; and move slow logging out of the loop."
+    "give the DataLoader more num_workers, with persistent_workers=True; and decode, tokenize or "
+    "augment ahead of time."
 )
-PHASES = {"data": "input", "forward": "forward", "backward": "backward", "tail": "optimizer"}
+BETWEEN_ADVICE = (
+    "time the code between optimizer.step() and the next forward. If it builds the batch, do that "
+    "ahead of time or in the background. If it logs or saves, do that less often."
+)
+PHASES = dict(
+    zip(STEP_PHASES, ("input", "input", "forward", "forward", "backward", "optimizer"), strict=True)
+)
+_DATA, _BETWEEN, _ROLLOUT = map(STEP_PHASES.index, ("data", "between", "rollout"))
+_MIN_ROLLOUT = 0.02  # of a step; from this on, the code between steps may be an environment's
 PART_LABELS = {
     "data": "the wait for data",
+    "between": "the code between steps",
+    "rollout": "its rollouts",
     "forward": "forward",
     "backward": "backward",
     "tail": "the gradient exchange and the optimizer",
 }
 _SLOWDOWN_ADVICE = {
     "data": "look for a list or a cache that grows in the loop, and at the disk behind the loader.",
+    "between": "look for a list or a cache that grows in the loop, and at what it logs or saves.",
     "tail": "look at the other ranks and the network, and at what the optimizer was given since.",
 }
 _SLOW_COMPUTE_ADVICE = (
@@ -44,11 +55,15 @@ def winsorized_mean(seconds: Floats) -> float:
     return float(np.minimum(seconds, np.quantile(seconds, 0.9, method="higher")).mean())
 
 
+def has_rollouts(rollout_seconds: float, step_seconds: float) -> bool:
+    return rollout_seconds > _MIN_ROLLOUT * step_seconds
+
+
 class TimingSpan(NamedTuple):
     """The timings of `SPAN` consecutive steps."""
 
     step: int  # the first step
-    parts: Floats  # the winsorized mean seconds of each of `PARTS`
+    parts: Floats  # the winsorized mean seconds of each of `STEP_PHASES`
 
 
 class SpanSplitter:
@@ -68,6 +83,7 @@ class SpanSplitter:
         )
         # As `winsorized_mean`, for all at once.
         parts = np.minimum(seconds, seconds[..., -1 - SPAN // 10, None]).mean(-1)
+        parts[:, _ROLLOUT] = seconds[:, _ROLLOUT].mean(-1)  # one rollout may serve many steps
         return list(map(TimingSpan, timings["step"][:whole:SPAN].tolist(), parts))
 
 
@@ -93,7 +109,9 @@ class SlowStreak:
 class DataBound(Rule):
     """Reports steps that spend much of their time waiting for data.
 
-    All four thresholds must be reached. With no optimizer watched, the finding is a note.
+    That is time in a DataLoader or, outside RL, in the code between steps. All four thresholds must
+    be reached. The finding is a note with no optimizer watched, and if there is a DataLoader but
+    the time goes elsewhere.
 
     Args:
         share: The minimum wait, as a fraction of the step.
@@ -112,31 +130,45 @@ class DataBound(Rule):
         self._spans = SpanSplitter()
         self._streak = SlowStreak()
         self._is_reported = False
+        self._has_rollouts = False
 
     def check(self, block: Block) -> Iterator[Finding]:
         for step, parts in [] if self._is_reported else self._spans.of(block):
-            if parts[0] < max(self.wait, self.share * parts.sum()):
+            self._has_rollouts |= has_rollouts(parts[_ROLLOUT], parts.sum())
+            is_acting = self._has_rollouts or block.progress.is_rl
+            wait = parts[_DATA] + (0 if is_acting else parts[_BETWEEN])
+            if wait < max(self.wait, self.share * parts.sum()):
                 self._streak = SlowStreak()
                 continue
-            self._streak.add(step, parts[0], parts)
+            self._streak.add(step, wait, parts)
             if self._streak.steps >= self.steps and self._streak.seconds >= self.seconds:
                 self._is_reported = True
-                yield self._describe(self._streak, sees_optimizer=block.model.optimizers > 0)
+                yield self._describe(self._streak, block.model.optimizers > 0, is_acting)
                 return
 
-    def _describe(self, streak: SlowStreak, sees_optimizer: bool) -> Finding:
-        wait = streak.means()[0]
-        total = streak.means().sum()
-        caveat = "" if sees_optimizer else " With no optimizer watched, that includes the update."
+    def _describe(self, streak: SlowStreak, sees_optimizer: bool, is_acting: bool) -> Finding:
+        means = streak.means()
+        total = means.sum()
+        is_loader = is_acting or means[_DATA] >= min(means[_BETWEEN], self.share * total)
+        wait = means[_DATA if is_loader else _BETWEEN]
+        what = "waiting for data" if is_loader else "between the update and the next forward"
+        if is_loader:
+            detail = "went to the DataLoader."
+        elif means[_DATA]:
+            detail = f"went to the loop's own code, and {duration(means[_DATA])} to the DataLoader."
+        else:
+            detail = "went to the loop's own code, such as a function that builds the batch."
+        if not (sees_optimizer or is_loader):
+            detail += " With no optimizer watched, that includes the update."
+        is_alarm = sees_optimizer and (is_loader or not means[_DATA])
         return self.finding(
-            severity="warning" if sees_optimizer else "note",
+            severity="warning" if is_alarm else "note",
             step=streak.since,
             where="",
             phase="input",
-            message=f"{wait / total:.0%} of each step is spent waiting for data, from step "
-            f"{streak.since}\nOver {streak.steps} steps, {duration(wait)} of {duration(total)} "
-            f"went to the loader and whatever else runs before the model's forward.{caveat}",
-            advice=LOADER_ADVICE,
+            message=f"{wait / total:.0%} of each step is spent {what}, from step {streak.since}\n"
+            f"Over {streak.steps} steps, {duration(wait)} of {duration(total)} {detail}",
+            advice=LOADER_ADVICE if is_loader else BETWEEN_ADVICE,
         )
 
 
@@ -144,6 +176,7 @@ class Slowdown(Rule):
     """Reports steps that take much longer than they did at their best.
 
     In RL, where episodes grow, it reports only an optimizer that has become slower.
+    Rollouts are left out of the step.
 
     Args:
         factor: The minimum step time, as a multiple of the best.
@@ -168,6 +201,7 @@ class Slowdown(Rule):
 
     def check(self, block: Block) -> Iterator[Finding]:
         for step, parts in self._spans.of(block):
+            parts[_ROLLOUT] = 0
             best = np.inf if self._best is None else self._best.sum()
             if parts.sum() >= max(self.factor * best, best + self.wait):
                 self._streak.add(step, parts.sum() - best, parts)

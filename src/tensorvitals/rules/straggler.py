@@ -11,7 +11,14 @@ from tensorvitals.core.records import STEP_PHASES, TIMING
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.rules.engine.block import Floats
 from tensorvitals.rules.engine.cross_rank import CrossRankBlock, CrossRankRule
-from tensorvitals.rules.speed import LOADER_ADVICE, PART_LABELS, PHASES, SPAN, SlowStreak
+from tensorvitals.rules.speed import (
+    BETWEEN_ADVICE,
+    LOADER_ADVICE,
+    PART_LABELS,
+    PHASES,
+    SPAN,
+    SlowStreak,
+)
 
 _SLOW_DEVICE_ADVICE = (
     "balance the batches between ranks, by length or size; and see whether its device is "
@@ -20,7 +27,8 @@ _SLOW_DEVICE_ADVICE = (
 
 
 def advice_for_straggler(part: str) -> str:
-    return f"on that rank, {LOADER_ADVICE}" if part == "data" else _SLOW_DEVICE_ADVICE
+    advice = {"data": LOADER_ADVICE, "between": BETWEEN_ADVICE}.get(part)
+    return f"on that rank, {advice}" if advice else _SLOW_DEVICE_ADVICE
 
 
 class RankLag(NamedTuple):
@@ -29,7 +37,7 @@ class RankLag(NamedTuple):
     at: int  # its index among them
     seconds: float  # per step
     step_seconds: float
-    excess: Floats  # in data, forward and backward
+    excess: Floats  # in each phase before the tail
     as_slow: list[int]  # the indices of all ranks that are at least half as far behind
 
 

@@ -12,10 +12,16 @@ from numpy.typing import NDArray
 from tensorvitals.analysis.importers.mindspore import profiler
 from tensorvitals.analysis.importers.mindspore.profiler import TimelineSummary
 from tensorvitals.analysis.performance.advice import Advice
-from tensorvitals.core.records import STEP_PHASES
+from tensorvitals.core.records import OPTIONAL_PHASES, STEP_PHASES
 from tensorvitals.core.utils.formatting import duration
 from tensorvitals.distributed.placements import Placements
-from tensorvitals.rules.speed import LOADER_ADVICE, PART_LABELS, winsorized_mean
+from tensorvitals.rules.speed import (
+    BETWEEN_ADVICE,
+    LOADER_ADVICE,
+    PART_LABELS,
+    has_rollouts,
+    winsorized_mean,
+)
 from tensorvitals.rules.straggler import (
     advice_for_straggler,
     slowest_rank_lag,
@@ -55,7 +61,11 @@ class StepTrace:
         """Maps each phase of a step to the field of `timings` that holds it."""
         if self.imported_from:
             return {"data": "data", JOINED: "forward", "tail": "tail"}
-        return {part: part for part in STEP_PHASES}
+        return {
+            part: part
+            for part in STEP_PHASES
+            if part not in OPTIONAL_PHASES or any(own[part].any() for own in self.timings.values())
+        }
 
 
 @dataclass(frozen=True)
@@ -69,8 +79,13 @@ class StepBreakdown:
     median: float
     p95: float
     pause: float  # the mean time between steps that was not training
-    typical_wait: float  # for data, without the rare long ones
-    stalls: int  # waits for data that took over twice the median step
+    typical_wait: float  # for a loader, without the rare long ones
+    typical_between: float  # likewise, for the loop's own code between steps
+    stalls: int  # waits of either kind that took over twice the median step
+
+    @property
+    def has_rollouts(self) -> bool:
+        return has_rollouts(self.parts.get("rollout", 0), self.mean)
 
 
 @dataclass(frozen=True)
@@ -151,7 +166,7 @@ def latest_breakdown(reader: RunSource, rank: int) -> StepBreakdown | None:
     last = reader.last_step([rank]) or 0
     steps = StepSet.between(max(last - _LATEST_STEPS, 0), last + _LATEST_STEPS)
     timings = _typical_steps(read_timings(reader, rank, steps), _cut_short(reader, rank))
-    return _breakdown(rank, timings, StepTrace({}).fields) if len(timings) else None
+    return _breakdown(rank, timings, StepTrace({rank: timings}).fields) if len(timings) else None
 
 
 def advice(summary: StepSummary) -> list[Advice]:
@@ -182,6 +197,9 @@ def advice(summary: StepSummary) -> list[Advice]:
         found.append(_data_advice(waiting, summary))
     elif stalled := [breakdown for breakdown in breakdowns if _is_stalled(breakdown)]:
         found.append(_stall_advice(max(stalled, key=_rare_wait), summary))
+    busy = pick(breakdowns, key=lambda breakdown: breakdown.typical_between)
+    if _is_significant(busy.typical_between, busy.mean, _MIN_GAIN) and not busy.has_rollouts:
+        found.append(_between_advice(busy, summary))
     # The last rank to arrive waits for no other, so its tail is all work.
     last = min(breakdowns, key=lambda breakdown: breakdown.parts["tail"])
     if _is_significant(last.parts["tail"], last.mean, _HEAVY_TAIL):
@@ -241,7 +259,8 @@ def _breakdown(rank: int, timings: Timings, fields: dict[str, str]) -> StepBreak
         p95=p95,
         pause=float(timings["pause"].mean()),
         typical_wait=winsorized_mean(timings["data"]),
-        stalls=int((timings["data"] > 2 * median).sum()),
+        typical_between=winsorized_mean(timings["between"]),
+        stalls=int((timings["data"] + timings["between"] > 2 * median).sum()),
     )
 
 
@@ -278,7 +297,8 @@ def _is_significant(seconds: float, step_seconds: float, fraction: float) -> boo
 
 
 def _rare_wait(breakdown: StepBreakdown) -> float:
-    return breakdown.parts["data"] - breakdown.typical_wait
+    between = breakdown.parts.get("between", 0) - breakdown.typical_between
+    return breakdown.parts["data"] - breakdown.typical_wait + between * (not breakdown.has_rollouts)
 
 
 def _is_stalled(breakdown: StepBreakdown) -> bool:
@@ -305,16 +325,26 @@ def _stall_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
 
 def _data_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
     on_rank = _on_rank(breakdown, summary)
-    caveat = "" if summary.sees_optimizer else ", or for an optimizer that is not watched"
     mindspore_advice = (
         "raise num_parallel_workers in the dataset's map and batch, and use dataset_sink_mode."
     )
     return Advice(
         kind="data_bound",
         message=f"A step of {duration(breakdown.mean)}{on_rank} waits "
-        f"{duration(breakdown.typical_wait)} for data{caveat}.",
+        f"{duration(breakdown.typical_wait)} for data.",
         action=mindspore_advice if summary.imported_from else LOADER_ADVICE,
         gain=breakdown.typical_wait / breakdown.mean,
+    )
+
+
+def _between_advice(breakdown: StepBreakdown, summary: StepSummary) -> Advice:
+    caveat = "" if summary.sees_optimizer else ", or in an optimizer that is not watched"
+    return Advice(
+        kind="between_steps",
+        message=f"A step of {duration(breakdown.mean)}{_on_rank(breakdown, summary)} spends "
+        f"{duration(breakdown.typical_between)} in the code between steps{caveat}.",
+        action=BETWEEN_ADVICE,
+        gain=breakdown.typical_between / breakdown.mean,
     )
 
 

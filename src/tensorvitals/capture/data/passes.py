@@ -2,8 +2,10 @@
 
 import dis
 import weakref
+from collections import defaultdict
 from collections.abc import Sized
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 from torch.utils import data
@@ -81,13 +83,18 @@ class Pass:
 
 
 class LoaderPasses:
-    """Knows which pass gave the latest batch."""
+    """Knows which pass gave the latest batch, and how long loaders have held each thread."""
 
     def __init__(self) -> None:
         self.latest: Pass | None = None
+        self.seconds: defaultdict[int, float] = defaultdict(float)  # until the timer takes them
         self._passes = WeakKeyDict[Any, Pass]()
 
-    def fetched(self, iterator: Any) -> None:
+    def began(self, seconds: float) -> None:
+        self.seconds[get_ident()] += seconds
+
+    def fetched(self, iterator: Any, seconds: float) -> None:
+        self.seconds[get_ident()] += seconds
         given = loaders.batches_given(iterator)
         current = self._passes.get(iterator)
         if current is None or given <= current.given:
@@ -97,7 +104,8 @@ class LoaderPasses:
         current.untaken += 1
         self.latest = current
 
-    def exhausted(self, iterator: Any) -> None:
+    def exhausted(self, iterator: Any, seconds: float) -> None:
+        self.seconds[get_ident()] += seconds
         if (current := self._passes.get(iterator)) is not None:
             current.is_exhausted = True
 

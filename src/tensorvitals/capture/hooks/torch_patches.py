@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from tensorvitals.capture.backends import is_capturing
 from tensorvitals.capture.hooks.hidden import has_users_hooks
@@ -128,14 +130,25 @@ def _wrap_optimizer_load(original: Callable[..., None]) -> Callable[..., None]:
     return load_state_dict
 
 
+def _wrap_new_pass(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def new_pass(self: Any) -> Any:
+        started = perf_counter()
+        iterator = original(self)
+        _notify("passes.began", perf_counter() - started)
+        return iterator
+
+    return new_pass
+
+
 def _wrap_next_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def next_batch(self: Any) -> Any:
+        started = perf_counter()
         try:
             batch = original(self)
         except StopIteration:
-            _notify("passes.exhausted", self)
+            _notify("passes.exhausted", self, perf_counter() - started)
             raise
-        _notify("passes.fetched", self)
+        _notify("passes.fetched", self, perf_counter() - started)
         return batch
 
     return next_batch
@@ -267,6 +280,7 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield nn.Module, "load_state_dict", _wrap_load
     yield Optimizer, "load_state_dict", _wrap_optimizer_load
     # A loader has no hooks, and `watch` is not given it.
+    yield DataLoader, "__iter__", _wrap_new_pass
     yield loaders.Iterator, "__next__", _wrap_next_batch
     # An optimizer that is created later may replace the watched one.
     yield Optimizer, "add_param_group", _wrap_add_param_group

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import TIMING, SeriesKey
+from tensorvitals.core.records import OPTIONAL_PHASES, TIMING, SeriesKey
 
 Column = NDArray[Any]
 
@@ -127,11 +127,13 @@ def is_schema_of(table: str, stored: pa.Schema) -> bool:
     """Return whether a file has a table's columns, apart from statistics added since.
 
     So that old runs stay readable, a new statistic must be a float64 column of "stats".
+    The optional phases of "timings" may be missing too.
     """
     expected = [
         field
         for field in SCHEMAS[table]
-        if field.name in stored.names or table != "stats" or field.type != pa.float64()
+        if field.name in stored.names
+        or not (field.type == pa.float64() if table == "stats" else field.name in OPTIONAL_PHASES)
     ]
     return bool(stored == pa.schema(expected))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tensorvitals.core.records import ROW, TIMING, SeriesKey, UnitActivity
+from tensorvitals.core.records import OPTIONAL_PHASES, ROW, TIMING, SeriesKey, UnitActivity
 from tensorvitals.store.format import schemas
 from tensorvitals.store.format.schemas import Column
 from tensorvitals.store.read.source import RunSource
@@ -39,6 +39,8 @@ def timings_by_rank(
     timings = np.empty(batch.num_rows, TIMING)
     for name in TIMING.names or ():
         timings[name] = schemas.to_numpy(batch[name])
+    for name in OPTIONAL_PHASES:
+        timings[name] = np.nan_to_num(timings[name])
     rank_of = schemas.to_numpy(batch["rank"])
     return {rank: timings[rank_of == rank] for rank in ranks}
 

@@ -107,7 +107,7 @@ def _trace(path: Path, text: str) -> NDArray[np.void]:
                 "may be rounded or out of place. Give the file as the profiler wrote it."
             )
         data, compute, tail = (_TICK * count for count in ticks)
-        spent = [data, compute, 0.0, tail, 0.0]
+        spent = [data, 0.0, 0.0, compute, 0.0, tail, 0.0]
         if steps.setdefault(step, spent) != spent:
             raise ReadError(
                 f"{path}, line {line:,}: step {step} comes twice. Give one run's trace."

@@ -7,10 +7,12 @@ import { palette } from "../../theme.js";
 /** @typedef {import("../../dom.js").Child} Child */
 
 const PARTS = ["forward", "data", "tail", "optimizer", "backward", "other"]; // the palette's order
+/** A step's parts take the colours of two that only a deep profile has. @type {Record<string, string>} */
+const ALIKE = { rollout: "optimizer", between: "other" };
 
 /** @param {string} part */
 export function partColor(part) {
-  return palette()[Math.max(PARTS.indexOf(part), 0)];
+  return palette()[Math.max(PARTS.indexOf(ALIKE[part] ?? part), 0)];
 }
 
 /** @param {number} seconds */
