@@ -108,7 +108,7 @@ def test_outputs_that_the_loss_does_not_use_are_not_pointed_to(tmp_path, is_retu
         ("blocks.3.attn", "blocks.3.attn"),
         (
             "base_model.model.model.layers.17.self_attn.q_proj.lora_A.default.weight",
-            "…layers.17…lora_A.default.weight",
+            "…layers.17…q_proj.lora_A…weight",
         ),
         (
             "model.layers.17.block_sparse_moe.experts.103.down_proj.weight",

@@ -64,13 +64,14 @@ def _roles(names: Sequence[str]) -> dict[str, str]:
     validation = metric_roles.validation_metric(names)
     # Of several optimizers, the first group of each.
     rates = sorted(n for n in names if n.startswith(f"{LEARNING_RATE}/") and n.endswith(".0"))
+    logged_rate = None if rates else metric_roles.learning_rate(names)
     chosen = [
         (metric_roles.reward(names), "reward"),
-        (validation and validation.name, "validation"),
-        *((n, "learning_rate") for n in rates[:_MAX_RATES] or [metric_roles.learning_rate(names)]),
+        (validation.name if validation else None, "validation"),
+        *((name, "learning_rate") for name in (*rates[:_MAX_RATES], logged_rate)),
         (metric_roles.gradient_norm(names), "grad_norm"),
     ]
-    return {name: role for name, role in chosen if isinstance(name, str)}
+    return {name: role for name, role in chosen if name is not None}
 
 
 def _summarize(role: str, name: str, points: Points) -> Headline:

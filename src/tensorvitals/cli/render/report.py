@@ -90,7 +90,7 @@ def _losses(report: Report, page: Page) -> list[Text]:
     for loss in report.losses:
         facts = [Text.assemble(("first ", "dim"), number(loss.first))]
         if loss.best_step is not None:
-            at = (f" at step {loss.best_step:,}", "dim")
+            at = ("" if loss.module else f" at step {loss.best_step:,}", "dim")
             facts.append(Text.assemble(("best ", "dim"), number(loss.best), at))
         facts.append(Text.assemble(("last ", "dim"), number(loss.last)))
         if loss.nonfinite:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tensorvitals.core.secrets.redact import redact_text
 
+_WRAPPERS = {"model", "base_model", "base_layer", "module", "_orig_mod", "default"}
+
 
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as "1 step" or "1,200 steps"."""
@@ -64,10 +66,11 @@ def short_name(name: str, width: int) -> str:
     parts = name.split(".")
     is_kept = [True] * len(parts)
     is_number = [any(map(str.isdigit, part)) for part in parts]
-    # The word before a bare number says what it counts, so it is dropped after the other words.
-    droppable = [at for at in range(len(parts) - 2) if not is_number[at]]
-    droppable.sort(key=lambda at: parts[at + 1].isdigit())
-    droppable += [at for at in range(len(parts) - 1)[-1:] if not is_number[at]]
+    droppable = [at for at in range(len(parts) - 1) if not is_number[at]]
+    # Wrappers go first. The word before a bare number says what it counts, so it stays longer.
+    droppable.sort(
+        key=lambda at: (parts[at] not in _WRAPPERS, at == len(parts) - 2, parts[at + 1].isdigit())
+    )
     text = name
     for at in droppable:
         if len(text) <= width:
