@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from recorded import start
 
+import tensorvitals as vitals
 from tensorvitals.analysis.performance import steps
 from tensorvitals.analysis.report import build_report
 from tensorvitals.cli.render.profile.steps import in_one_line, render
@@ -128,3 +129,13 @@ def test_our_means_are_mindspores_own_averages():
     summary = steps.summarize(steps.trace_of_mindspore(SAMPLES))
     assert list(summary.ranks[0].parts.values()) == pytest.approx(theirs, abs=1e-8)
     assert [one.kind for one in steps.advice(summary)] == ["data_bound"]
+
+
+def test_a_run_from_before_rollouts_were_timed_has_its_four_parts():
+    folder = Path(__file__).parents[1] / "fixtures" / "format-1"
+    timings = vitals.load(folder).timings()
+    assert timings.num_rows
+    assert np.isnan(timings["rollout"]).all()
+    split = steps.latest_breakdown(RunReader(folder), 0)
+    assert list(split.parts) == ["data", "forward", "backward", "tail"]
+    assert sum(split.parts.values()) == pytest.approx(split.mean)

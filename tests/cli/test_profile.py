@@ -19,7 +19,7 @@ def slow(tmp_path_factory):
 def test_both_planted_causes_lead_the_screen(cli, slow):
     advice, rest = cli("profile", slow).split("\nSteps\n")
     assert profiled.SLOW_LAYER in advice
-    assert "DataLoader" in advice
+    assert "the code between steps" in advice
     assert "aten::addmm" in rest
 
 

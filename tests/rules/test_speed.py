@@ -153,7 +153,7 @@ def test_longer_episodes_are_no_slowdown(kind, expected):
     findings = []
     judge = RuleRunner([Slowdown()], [], findings.append, Request(kind))
     for step, parts in enumerate(slowed(healthy(400), FORWARD, 0.5, slice(130, None)).tolist()):
-        judge.add_timing(pack_timing(step, 0, [*parts, 0], [0, 0]))
+        judge.add_timing(pack_timing(step, 0, [parts[0], 0, 0, *parts[1:], 0], [0, 0]))
         judge.step_ends(step, is_last=step == 399)
     assert bool(findings) == expected
 

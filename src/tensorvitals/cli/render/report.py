@@ -16,6 +16,7 @@ from tensorvitals.core.utils.formatting import counted, short_name, size
 from tensorvitals.core.utils.permissions import permission_message
 
 _SCREEN_LINES = 40
+_MIN_FINDING_LINES = 8
 _MAX_NAME = 36
 _MAX_UNCOVERED = 3
 _MAX_PROBLEMS = 2  # of gaps, and of damaged files
@@ -25,18 +26,24 @@ _DROPPED = {"stats": "layer statistics", "units": "unit activity"}
 def render(report: Report, console: Console) -> list[Text]:
     page = Page(console)
     above = [*_heading(report, page), *page.section("Loss", _losses(report, page))]
-    above += page.section("Metrics", _headlines(report, page))
     is_of_one = report.ranks > 1 and report.layers_rank is not None
     of_rank = f" (rank {report.layers_rank})" if is_of_one else ""
     below = [
-        *page.section(f"Worth a look{of_rank}", _layers(report, page)),
         *_time(report, page),
         *page.section("Not covered", _not_covered(report, page)),
         *page.section("Cost", page.wrap(_cost(report), 2)),
     ]
     checks = page.section("Checked", checklist_in_brief(report.checks, page))
     room = _SCREEN_LINES - len(above) - len(below) - 2
-    findings = _findings(report.findings, page, max(room - len(checks), 8))
+    # On a full screen, the pointers to layers give way to the findings, and then the metrics do.
+    spare = room - len(_findings(report.findings, page, _MIN_FINDING_LINES))
+    metrics = page.section("Metrics", _headlines(report, page)[: max(spare - 2, 0)])
+    pointers = _layers(report, page, spare - len(metrics) - 2)
+    layers = page.section(f"Worth a look{of_rank}", pointers)
+    above += metrics
+    below = layers + below
+    room -= len(metrics) + len(layers)
+    findings = _findings(report.findings, page, max(room - len(checks), _MIN_FINDING_LINES))
     in_full = page.section("Checked", checklist_in_full(report.checks, page, max_lines=1))
     if len(findings) + len(in_full) <= room:
         checks = in_full
@@ -156,10 +163,14 @@ def _findings(findings: Sequence[Finding], page: Page, room: int) -> list[Text]:
     return lines
 
 
-def _layers(report: Report, page: Page) -> list[Text]:
+def _layers(report: Report, page: Page, room: int) -> list[Text]:
     rows = [[_name(layer.name), plain(layer.reason)] for layer in report.layers]
     hang = min(max((name.cell_len for name, _ in rows), default=0) + 2, page.width // 2)
-    return [line for row in columns(rows) for line in page.wrap(row, 2, hang)]
+    lines: list[Text] = []
+    for row in columns(rows):
+        if len(lines) + len(wrapped := page.wrap(row, 2, hang)) <= room:
+            lines += wrapped
+    return lines
 
 
 def _time(report: Report, page: Page) -> list[Text]:
