@@ -305,6 +305,18 @@ def test_the_first_pass_of_a_cached_loss_is_forward_and_the_second_is_backward(l
     assert parts_of(run)[1:] == [[DATA, FORWARD, FORWARD + LOSS + BACKWARD, UPDATE, 0]] * 2
 
 
+def test_a_backward_inside_the_forward_is_part_of_the_forward(loop):
+    def inner_backward(*_):
+        loop.spend(700)
+        torch.ones(2, requires_grad=True).sum().backward()
+
+    loop.model[0].register_forward_hook(inner_backward)
+    with vitals.watch(loop.model, loop.optimizer, audit=False) as run:
+        for _ in range(3):
+            loop.step()
+    assert parts_of(run)[1:] == [[DATA, 700 + FORWARD + LOSS, *USUAL[2:]]] * 2
+
+
 class Gpu:
     """Work is queued up to `queued`, and has been done up to `reached`."""
 

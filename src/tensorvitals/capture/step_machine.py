@@ -151,7 +151,8 @@ class StepMachine:
             if not (self.step.ended and self.step.called and len(self.optimizers) == 1):
                 self._guarded(self._count_backward, roots)
         if not self._backward_trains_model:
-            self._emit.on_pause_begin()
+            if not self._calls.trains:  # a cached loss may be computed inside the forward
+                self._emit.on_pause_begin()
             self._emit.on_other_backward(self.step, roots)
 
     def backward_ends(self) -> None:
