@@ -13,6 +13,7 @@ from tensorvitals.capture.probes import mixtures
 from tensorvitals.capture.probes.base import BuiltInProbe, ProbeStep
 from tensorvitals.capture.probes.mixtures import Call, Choice, Mixture, RoutingGraph
 from tensorvitals.core.records import EXPERT_LOAD, ROUTER_ENTROPY
+from tensorvitals.torch_internals import own_parameters
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _OPS = 24  # for each call of a mixture, with the search of its graph
@@ -84,16 +85,18 @@ class Experts(BuiltInProbe):
         mixture = self._mixtures[name]
         if call is None:
             call = Call(next(iter(mixture.routers)))
-            if not isinstance(getattr(module, call.router, None), Tensor):
+            if call.router not in own_parameters(module):
                 return  # the router was not called
         elif mixture.is_only_a_list and not call.rows:
             return  # a head that follows a list of layers, and has as many classes
         experts = mixture.routers[call.router]
         router = join(name, call.router)
         logits = mixtures.find_logits(call, experts)
-        part = getattr(module, call.router)
-        weights = [part] if isinstance(part, Tensor) else list(part.parameters())
-        graph = RoutingGraph(inputs, outputs, weights, logits, experts)
+        child = dict(module.named_children()).get(call.router)
+        weights = [own_parameters(module).get(call.router)] if child is None else child.parameters()
+        graph = RoutingGraph(
+            inputs, outputs, [w for w in weights if w is not None], logits, experts
+        )
         step.add_cost(_OPS)
         if choice := mixtures.returned_choice(call, experts) or graph.choice():
             tokens = _rows(choice.tensor)

@@ -102,7 +102,7 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 def _stack_heights(module: nn.Module) -> list[int]:
     """Return the number of matrices in each weight that is a stack of them."""
-    weights = [] if hasattr(module, "kernel_size") else _weights(module)
+    weights = [] if "kernel_size" in vars(module) else _weights(module)
     return [len(weight) for weight in weights if weight.ndim == 3 and min(weight.shape) > 1]
 
 

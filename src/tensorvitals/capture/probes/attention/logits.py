@@ -120,7 +120,9 @@ def head_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return each head's largest logit and mean entropy, in nats, without masked queries."""
     peaks = logits.amax(-1)
     is_masked = peaks < _MASKED
-    entropies = torch.special.entr(logits.softmax(-1)).sum(-1).masked_fill_(is_masked, 0)
+    # Not `torch.special.entr`, which compiles a kernel at its first call on a GPU.
+    weights = logits.softmax(-1)
+    entropies = -(weights * weights.clamp(min=1e-30).log_()).sum(-1).masked_fill_(is_masked, 0)
     counts = is_masked.logical_not_().sum((0, 2))
     return peaks.amax((0, 2)), entropies.sum((0, 2)) / counts
 
