@@ -370,3 +370,12 @@ def test_a_pipe_is_read_and_the_report_says_what_was_taken():
     report = json.loads(done.stdout)
     assert report["read_as"] == 'Read loss, val loss, norm. The step is "step".'
     assert report["last_step"] == 60
+
+
+def test_a_bare_number_before_a_named_value_is_the_step(tmp_path):
+    (tmp_path / "log.txt").write_text(printed("{n} train {x}", "{n} val {v}"))
+    recording = vitals.load(tmp_path / "log.txt")
+    training = recording.metrics("train").to_pydict()
+    assert training["step"] == [10, 20, 30, 40, 50, 60]
+    assert training["value"] == list(LOSS.values())
+    assert recording.metrics("val")["step"].to_pylist() == [30, 60]

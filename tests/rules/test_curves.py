@@ -130,3 +130,10 @@ def test_a_rise_that_passes_was_no_overfitting(judge):
     bump = FALLING + np.exp(-(((STEPS - 700) / 150) ** 2))
     (finding,) = judge({"loss": FALLING, "val_loss": bump}, stride=20)
     assert (finding.kind, finding.severity) == ("overfitting", "note")
+
+
+def test_a_fall_between_the_first_two_rows_of_a_sparse_log_counts(tmp_path):
+    level = noisy(np.full(300, 2.5), 0.003)
+    rows = "".join(f"{50 * row + 49},{loss}\n" for row, loss in enumerate([2.75, *level]))
+    (tmp_path / "log.csv").write_text(f"step,loss\n{rows}")
+    assert [finding for finding in check(tmp_path / "log.csv") if finding.is_alarm] == []

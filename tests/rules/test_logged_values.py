@@ -74,6 +74,7 @@ FAULTY = {
     ),
     "nan_with_no_loss": ({"elbo": then(LOSS, 30, NAN), "seconds": ROWS}, "nonfinite", 310),
     "norm_explodes": ({"loss": LOSS, "grad_norm": then(NORM, 25, 1e4)}, "exploding_gradient", 260),
+    "norm_is_huge": ({"loss": LOSS, "norm": NORM * 1e8}, "exploding_gradient", 10),
     "five_evaluations": ({"loss": LOSS, "eval_loss": RISING}, "overfitting", 80),
     "best_in_the_middle_of_five": (
         {"loss": LOSS, "eval_loss": evaluations(0.9, 0.6, 0.5, 0.6, 0.75)},

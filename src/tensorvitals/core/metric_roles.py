@@ -60,7 +60,7 @@ _REWARDS = _sets(
     "reward, ep rew, episodic return, critic rewards, critic score, rlhf reward, "
     "episode reward, episode return, episodic reward, ep reward, ep return, ep ret, "
     "episode rewards, episode returns, env runners episode return, total reward, reward total, "
-    "rewards, return"
+    "rewards, return, eprewmean, episode reward 1 0"  # the last is "mean 100 episode reward"
 )
 _ENTROPIES = _sets("entropy, dist entropy, entropy loss")
 _UPDATE_KLS = _sets("approx kl, approxkl, ppo kl, old approx kl")
@@ -73,7 +73,7 @@ _OFF_POLICY = _sets("td loss, q values, qf loss, qf 1 loss, exploration rate, en
 _POLICY_LOSSES = _sets("pg loss")
 _GRADIENT_NORMS = _sets(
     "grad norm, gradient norm, gnorm, gradnorm, total grad norm, global grad norm, total norm, "
-    "grad l norm 2"
+    "grad l norm 2, norm"
 )
 
 

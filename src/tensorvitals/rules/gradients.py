@@ -29,12 +29,13 @@ _EARLY_STEPS = 10
 _HISTORY = 1000  # steps
 _STRIDE = 10
 _RL_LEEWAY = 100
+_LOGGED_LEEWAY = 1000  # a logged norm may include a loss scale
 
 
 class ExplodingGradient(LayerRule):
     """Reports a total gradient norm that is far above its usual level, or far above the loss.
 
-    With no model, a logged norm is compared with its usual level alone, since its scale is unknown.
+    With no model, a logged norm is checked. It may be scaled, so `limit` is 1,000 times as high.
 
     Args:
         factor: The norm is too high if it is over this multiple of its usual level, and also over
@@ -79,7 +80,8 @@ class ExplodingGradient(LayerRule):
         steps, norms = block.curve(name)
         if not len(steps) or self._has_reported_logged:
             return
-        if hit := self._first_hit(block, steps, norms, np.inf):
+        limit = self.limit * _LOGGED_LEEWAY * np.fmax(abs(block.progress.loss.first), 1)
+        if hit := self._first_hit(block, steps, norms, limit):
             self._has_reported_logged = True
             yield self.finding(
                 step=self._high_steps[0],

@@ -15,6 +15,7 @@ from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _MIN_POINTS = 40
+_STEPS_TO_THE_MEAN = 40
 _TINY_RATE = 1e-6
 
 
@@ -105,7 +106,9 @@ class Plateau(Rule):
     def _never_fell(self, values: Floats) -> bool:
         """Compare with the very first value, since an easy task may converge in a few steps."""
         level = values[len(values) // 2 :]
-        return bool(values[0] - level.mean() < 3 * level.std() + 0.1 * level.mean())
+        # Any model soon finds the mean. A log that begins after that shows only what was learnt.
+        allowed = 0.1 if self._curve.steps[0] < _STEPS_TO_THE_MEAN else 2 * self.fall
+        return bool(values[0] - level.mean() < 3 * level.std() + allowed * level.mean())
 
     def _describe(self, since: float, severity: str, never_fell: bool) -> Finding:
         curve = self._curve

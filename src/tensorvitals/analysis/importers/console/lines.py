@@ -40,9 +40,10 @@ _CODE = re.compile(
     r"""\s*(?:\#\s|//|>>>|["'][^"']*["']:|(?:def|assert|return|if|elif|for|while)\s"""
     r"|(?!(?i:epoch|iter|step))[\w.]+\(|[\w.]+ ?= ?[\w.]*[({\[])"
 )
-# Other ways to give a position: "[3, 200]", "[3/9][200/500]", "Train: 3 [200/500]", "Epoch(val)"
-# and "loss at step 200: 0.5".
+# Other ways to give a position: "[3, 200]", "[3/9][200/500]", "Train: 3 [200/500]", "Epoch(val)",
+# "200 train 0.5" and "loss at step 200: 0.5".
 _REWRITES = (
+    (re.compile(r"^(\d+) (?=(?:train|val|valid|test|\w{0,20}loss) [-+\w.]+$)"), r"step \1 | "),
     (re.compile(r"^\[(\d+), +(\d+)\]"), r"epoch \1 batch \2"),
     (re.compile(r"^\[(\d+/\d+)\] ?(?=\[ *\d+/)"), r"epoch \1 "),
     (re.compile(r"\b(Train|Training): (?=\d+ \[ *\d+/)"), r"\1 | epoch "),
