@@ -180,6 +180,11 @@ LAYOUTS = {
         "Loss",
         "test/Loss",
     ),
+    "Swin": (
+        printed("[swin] (main.py 221): INFO Train: [{epoch}/300][{batch}/30]\tloss {x} (9.0)"),
+        "loss",
+        None,
+    ),
     "DeiT": (
         printed(
             "Epoch: [{epoch}]  [ {batch}/30]  eta: 0:10:01  lr: 0.1  loss: {x} (9.0)  max mem: 12",

@@ -60,3 +60,8 @@ def test_a_spoilt_database_is_read_or_refused(data):
 def test_long_lines_of_one_piece_do_not_stall_the_console_reader(piece):
     lines = [start + piece * (19_000 // len(piece)) + " 1\n" for start in ("", "step 1 loss ")]
     reader.read("".join(lines) * 5 + piece * 10**6)
+
+
+@pytest.mark.slow
+def test_a_block_with_very_many_names_does_not_stall_the_console_reader():
+    assert reader.read("".join(f"  name{number}=1.5\n" for number in range(30_000))) is None

@@ -45,7 +45,7 @@ _CODE = re.compile(
 _REWRITES = (
     (re.compile(r"^(\d+) (?=(?:train|val|valid|test|\w{0,20}loss) [-+\w.]+$)"), r"step \1 | "),
     (re.compile(r"^\[(\d+), +(\d+)\]"), r"epoch \1 batch \2"),
-    (re.compile(r"^\[(\d+/\d+)\] ?(?=\[ *\d+/)"), r"epoch \1 "),
+    (re.compile(r"\[(\d+/\d+)\] ?(?=\[ *\d+/)"), r"| epoch \1 "),
     (re.compile(r"\b(Train|Training): (?=\d+ \[ *\d+/)"), r"\1 | epoch "),
     (re.compile(r"\b(Epoch|Iter)\((train|val|test)\)"), r"\2 | \1"),
     (
@@ -229,11 +229,12 @@ def _label_of(gap: str) -> _Label:
     name = name.removesuffix(" is")
     words = name.lower().split()
     axis = _AXIS_PREFIX.sub("", words[-1]) if words else ""
-    if words[-2:] == ["global", "step"]:
+    if words[-2:] == ["global", "step"] or axis.startswith("global_step/"):
         axis = "global_step"
     if axis in (*_STEP_NAMES, *_EPOCH_NAMES) and _NOT_CURRENT.isdisjoint(words[-2:-1]):
         return _Label(name, axis, _split_of(gap))
     is_name = 0 < len(words) <= _MAX_WORDS and len(name) <= _MAX_NAME and name[0].isalpha()
+    is_name = is_name and not name.endswith((".py", ".cc", ".cpp"))  # before a line number
     if not is_name or not _PROSE.isdisjoint(words) or words[-1] in _NO_METRICS:
         return _Label(split=_split_of(gap))
     if _SPLIT_WORD.fullmatch(name) and gap.rstrip().endswith("["):  # as in "Test: [3/50]"

@@ -1,8 +1,10 @@
 """Builds a `Log` from console output, keeping the names that recur in the same kind of line."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,19 @@ _LINES_TO_COMPARE = 8
 _OTHER_LINES = "left out where it is printed in another kind of line, such as a summary"
 _UNCLEAR = "left out where the number or its unit is ambiguous"
 _CUT = "the last line has no line end and may be cut off, so its last value is left out"
+
+
+class _Kind(NamedTuple):
+    """What the lines of one shape have in common."""
+
+    position: Hashable
+    names: frozenset[str]
+    has_result: bool
+    is_validation: bool
+
+    def is_like(self, other: "_Kind") -> bool:
+        fewer = min(len(self.names), len(other.names))
+        return self.position == other.position and len(self.names & other.names) > fewer / 2
 
 
 def read(text: str) -> Log | None:
@@ -119,16 +134,23 @@ def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
             line.values = {}
     shapes = list(map(_shape, lines))
     # Each name belongs to the kind of line in which it is most often printed.
-    homes: dict[str, Shape] = {}
+    homes: dict[str, _Kind] = {}
+    foreign = {}
+    examples = dict(zip(shapes, lines, strict=True))
     for shape, _ in sorted(Counter(shapes).items(), key=lambda s: (not s[0][0][0], -s[1])):
-        for name in shape[1]:
-            homes.setdefault(name, shape)
-    foreign = {shape: _foreign_names(shape, homes) for shape in set(shapes)}
+        kind = _Kind(
+            shape[0],
+            frozenset(shape[1]),
+            any(map(_is_result, shape[1])),
+            examples[shape].is_validation,
+        )
+        alike = functools.cache(kind.is_like)
+        foreign[shape] = {name for name in kind.names if not alike(homes.setdefault(name, kind))}
     found = defaultdict(list)
     for line, shape in zip(lines, shapes, strict=True):
         for name in line.values.keys() - foreign[shape]:
             found[name].append(line)
-    kept = {name for name, own in found.items() if _is_series(name, own)}
+    kept = {name for name, own in found.items() if _is_series(name, own, homes[name])}
     mixed = {name for name in kept if len({line.values[name].unit for line in found[name]}) > 1}
     unclear = {
         name for line in lines[begin:] for name in line.unclear if name in kept or is_loss(name)
@@ -141,9 +163,8 @@ def _keep_series(lines: list[Line], remarks: dict[str, str]) -> None:
     kept -= mixed
     for line, shape in zip(lines, shapes, strict=True):
         if line.values:
-            line.values = {
-                n: v for n, v in line.values.items() if n in kept and n not in foreign[shape]
-            }
+            own = (line.values.keys() & kept) - foreign[shape]
+            line.values = {name: value for name, value in line.values.items() if name in own}
             if not line.values:  # so that it is not taken for a heading
                 line.count = None
                 line.epoch = None
@@ -153,32 +174,19 @@ def _is_progress(line: Line) -> bool:
     return line.has_position and any(map(_is_result, line.values))
 
 
-def _foreign_names(shape: Shape, homes: dict[str, Shape]) -> set[str]:
-    """Return the names in a kind of line that belong to a clearly different kind."""
-    position, names = shape
-    others = {homes[name] for name in names}
-    alike = {
-        home
-        for home in others
-        if home[0] == position and len({*names} & {*home[1]}) > min(len(names), len(home[1])) / 2
-    }
-    return {name for name in names if homes[name] not in alike}
-
-
-def _is_series(name: str, lines: list[Line]) -> bool:
+def _is_series(name: str, lines: list[Line], kind: _Kind) -> bool:
     first = lines[0]
     number = first.values[name].number
     if number.is_integer() and redact_config(int(number), name) != int(number):  # a secret
         return False
-    has_result = any(map(_is_result, first.values))
     if len(lines) == 1:  # a setting or a total, unless it is a first evaluation or a last NaN
-        is_evaluation = is_validation(name) and first.is_validation and has_result
+        is_evaluation = is_validation(name) and kind.has_result and kind.is_validation
         return is_evaluation or (name.lower() == "loss" and math.isnan(number))
     if first.has_position:
         return True
     # Without a step, constants are settings, and whole numbers are sizes or line numbers.
     numbers = {line.values[name].number for line in lines}
-    return len(numbers) > 1 and (has_result or not all(map(float.is_integer, numbers)))
+    return len(numbers) > 1 and (kind.has_result or not all(map(float.is_integer, numbers)))
 
 
 def _is_result(name: str) -> bool:
