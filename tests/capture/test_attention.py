@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from training import Net
 
 import tensorvitals as vitals
 from tensorvitals.capture.probes.attention import logits
+from tensorvitals.torch_internals import op_observer
 
 BATCH = 3
 LENGTH = 6
@@ -196,14 +198,63 @@ def test_training_is_bit_identical_with_a_frozen_fast_path_checkpoints_and_dropo
     assert list(gaps(recording)) == ["frozen.self_attn"]
 
 
-def test_an_interrupted_forward_leaves_nothing_active():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_an_interrupted_forward_leaves_nothing_active(error):
     def interrupt(m, q, k, v):
-        raise KeyboardInterrupt
+        raise error
 
-    before = str(torch._C._dispatch_tls_local_include_set())
-    with pytest.raises(KeyboardInterrupt):
+    def state():
+        wrapped = torch._dynamo.eval_frame._maybe_set_eval_frame
+        return str(torch._C._dispatch_tls_local_include_set()), wrapped
+
+    before = state()
+    with pytest.raises(error):
         record(*model_of(interrupt))
-    assert str(torch._C._dispatch_tls_local_include_set()) == before
+    assert state() == before
+
+
+def test_a_higher_order_op_that_is_defined_in_a_forward_runs(monkeypatch):
+    class Sine(torch._ops.HigherOrderOperator):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    def attend(m, q, k, v):  # as when a module is imported at its first use
+        sine = Sine("sine")
+        sine.py_impl(torch._C.DispatchKey.Autograd)(torch.sin)
+        return sine(F.scaled_dot_product_attention(q, k, v))
+
+    monkeypatch.setattr(torch._ops, "_higher_order_ops", dict(torch._ops._higher_order_ops))
+    assert list(recorded(record(*model_of(attend)))) == ["mixer"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_made_in_a_forward_holds_only_the_users_ops():
+    def attend(m, q, k, v):
+        traced = torch.jit.trace(lambda x: sdpa()(m, x, x, x), q, check_trace=False)
+        return traced(q)
+
+    # The probe's ops would warn under the tracer, which switches it off here.
+    assert list(recorded(record(*model_of(attend)))) == ["mixer"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._dispatch_call_boxed",
+        "torch._dynamo.eval_frame._is_skip_guard_eval_unsafe_stance",
+    ],
+)
+def test_a_torch_without_a_private_name_costs_only_a_line_in_the_coverage(name, monkeypatch):
+    model = Net(lambda m, x: m.mha(x, x, x)[0], mha=nn.MultiheadAttention(WIDTH, HEADS))
+    assert op_observer.is_supported()
+    monkeypatch.delattr(name)
+    if name.startswith("torch._C"):
+        register = functools.cache(op_observer._register_kernels.__wrapped__)
+        monkeypatch.setattr(op_observer, "_register_kernels", register)
+        monkeypatch.setattr(torch.library.Library, "fallback", lambda *args: None)
+        monkeypatch.setattr(torch.library.Library, "impl", lambda *args: None)
+    recording = record(model, torch.randn(LENGTH, BATCH, WIDTH))
+    assert gaps(recording) == {"mha": "this version of torch does not let its ops be observed"}
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 import torch
 
+from tensorvitals.torch_internals import jit_tracer
+
 _C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd and autocast, so ops are seen as called
 _OPS = ("scaled_dot_product_attention", "bmm", "baddbmm", "_softmax", "amax", "max.dim")
@@ -39,9 +41,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may close the run
 _observed_threads: set[int] = set()
 _originals: dict[str, Callable[..., Any]] = {}  # of dynamo's functions, while they are wrapped
+
+
+def is_supported() -> bool:
+    """Return whether this torch has all the private names that `start` needs."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is not None and not all(hasattr(frames, name) for name in _DYNAMO_WRAPPERS):
+        return False
+    return bool(_register_kernels())
 
 
 def start(observer: OpObserver) -> bool:
@@ -49,16 +59,14 @@ def start(observer: OpObserver) -> bool:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is not None and _is_inside_compiled_call(frames):
         return False
-    _register_kernels()
-    _exempt_higher_order_ops(len(torch._ops._higher_order_ops))
+    if observer not in _thread.observers:  # first, so that `stop` undoes an interrupted start
+        _thread.observers.append(observer)
     with _lock:
         if frames is not None and not _originals:
             for name, wrap in _DYNAMO_WRAPPERS.items():
                 _originals[name] = getattr(frames, name)
                 setattr(frames, name, functools.partial(wrap, _originals[name]))
         _observed_threads.add(threading.get_ident())
-    if observer not in _thread.observers:
-        _thread.observers.append(observer)
     _set_active(True)
     return True
 
@@ -84,32 +92,42 @@ def _set_active(is_active: bool) -> None:
 
 @functools.cache
 def _register_kernels() -> list[torch.library.Library]:
-    """Register for good, since removing a kernel is not safe while other threads run ops."""
-    others = torch.library.Library("_", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    aten = torch.library.Library("aten", "IMPL")
-    for name in _OPS:
-        aten.impl(name, _kernel(name), _KEY_NAME)
+    """Register for good, since removing a kernel is not safe while other threads run ops.
+
+    Return the libraries, or none if this torch lacks something that the kernels need.
+    """
+    try:
+        key = _C._dispatch_key_parse(_KEY_NAME)
+        _set_active(False)
+        # These ops dispatch in Python, and raise on a key that they do not know. Some are defined
+        # only at their first use.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for op in list(torch._ops._higher_order_ops.values()):
+            op.fallthrough(key)
+        others = torch.library.Library("_", "IMPL")
+        others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        aten = torch.library.Library("aten", "IMPL")
+        for name in _OPS:
+            aten.impl(name, _kernel(name, _C.DispatchKeySet(key)), _KEY_NAME)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return []
     return [others, aten]
 
 
-@functools.cache
-def _exempt_higher_order_ops(count: int) -> None:
-    """These ops dispatch in Python, and raise on a key that they do not know."""
-    for op in list(torch._ops._higher_order_ops.values()):
-        op.fallthrough(_C._dispatch_key_parse(_KEY_NAME))
-
-
-def _kernel(name: str) -> Callable[..., Any]:
+def _kernel(name: str, keys: Any) -> Callable[..., Any]:
+    # Looked up here, so that a missing name cannot raise in the user's forward.
     packet, _, overload = name.partition(".")
     handle = getattr(getattr(torch.ops.aten, packet), overload or "default")._handle
-    keys = _C.DispatchKeySet(_C._dispatch_key_parse(_KEY_NAME))
+    excluding = _C._ExcludeDispatchKeyGuard
+    call_boxed = _C._dispatch_call_boxed
+    active_transform = _C._functorch.peek_interpreter_stack
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with _C._ExcludeDispatchKeyGuard(keys):
-            output = _C._dispatch_call_boxed(handle, *args, **kwargs)
-            # Under vmap or grad an op comes here again, with ordinary tensors.
-            if _C._functorch.peek_interpreter_stack() is None:
+        with excluding(keys):
+            output = call_boxed(handle, *args, **kwargs)
+            # Under vmap or grad an op comes here again, with ordinary tensors. A trace would take
+            # in the observer's ops.
+            if active_transform() is None and not jit_tracer():
                 for observer in _thread.observers:
                     observer.saw_op(name, args, kwargs, output)
         return output

@@ -31,6 +31,7 @@ _COMPILED = "it runs inside torch.compile"
 _UNSEEN = (
     "no softmax attention was seen in it: it is not called, of another kind, or a fused kernel"
 )
+_UNSUPPORTED = "this version of torch does not let its ops be observed"
 _UNREADABLE = "its attention is given nested tensors or a tensor subclass"
 
 
@@ -75,7 +76,7 @@ class AttentionListener(ProbeListener):
         return False
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        if self._is_off or not step.recorded:
+        if self._is_off or not step.recorded or not op_observer.is_supported():
             return
         first = next((t for t in tensor_leaves(inputs) if not t.is_nested), None)
         self._batch = Size() if first is None else first.shape
@@ -198,9 +199,10 @@ class AttentionListener(ProbeListener):
         """Add the innermost modules that look like attention, and showed none, to the coverage."""
         unseen = self._expected - self._explained
         outer = {above for name in unseen for above in lineage(name) if above != name}
+        otherwise = _UNSEEN if op_observer.is_supported() else _UNSUPPORTED
         for name in unseen - outer:
             is_compiled = any(is_within(name, above) for above in self._compiled)
-            reason = _COMPILED if is_compiled else _UNSEEN
+            reason = _COMPILED if is_compiled else otherwise
             self._recorder.gap_reasons[name, ATTENTION_MAX_LOGIT] = reason
         self._expected.clear()
 
