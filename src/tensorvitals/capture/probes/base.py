@@ -111,7 +111,8 @@ class BuiltInProbe(Probe):
 
     It runs in the first three recorded steps, and then in one step of `every`, which is a power of
     two. On a CPU the period is longer if the cost that the probe reports with `step.add_cost` would
-    pass 0.5% of the training. On a GPU that cost counts in the budget for reading layers.
+    pass 0.5% of the training, up to `longest_period`. On a GPU that cost counts in the budget for
+    reading layers.
 
     It does not see validation. If it records nothing in its first steps it does not apply to the
     model, and is not run again until the model's structure changes. That is no gap in the coverage:
@@ -119,6 +120,7 @@ class BuiltInProbe(Probe):
     """
 
     every = 8
+    longest_period = 1024
     context: ProbeContext  # each run has its own copy of the probe
 
     def before_backward(self, step: "ProbeStep", roots: list[Any]) -> None:

@@ -16,7 +16,8 @@ from tensorvitals.core.records import EXPERT_LOAD, ROUTER_ENTROPY
 from tensorvitals.torch_internals import own_parameters
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
-_OPS = 24  # for each call of a mixture, with the search of its graph
+_OPS = 64  # for each call of a mixture, with the search of its graph
+_OPS_PER_EXPERT = 4  # as costly as being told of its call
 _UNSEEN = "no choice among its experts was returned, or found in the autograd graph"
 
 
@@ -29,6 +30,7 @@ class Experts(BuiltInProbe):
     """
 
     signal = (EXPERT_LOAD, ROUTER_ENTROPY)
+    longest_period = 32  # so that `expert_collapse` has several samples in its window
 
     def __init__(self) -> None:
         self._mixtures: dict[str, Mixture] = {}
@@ -71,7 +73,7 @@ class Experts(BuiltInProbe):
             if call := self._calls.get((thread, mixture)):
                 tensors = tensor_leaves((inputs, step.kwargs))[:1]
                 call.rows[index] = call.rows.get(index, 0) + sum(map(_rows, tensors))
-                step.add_cost(1)
+                step.add_cost(_OPS_PER_EXPERT)
 
     def _measure(
         self,

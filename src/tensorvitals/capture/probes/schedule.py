@@ -15,7 +15,6 @@ from tensorvitals.core.records import ROW
 
 _FIRST_RUNS = 3  # of a built-in probe, in consecutive recorded steps
 _MAX_EMPTY_RUNS = 3  # after which a built-in probe that has recorded nothing does not apply
-_MAX_PERIOD = 1024
 _BUDGET = 0.005  # of a step on a CPU, for each built-in probe
 # Round figures for one core. Only their ratios matter.
 _SECONDS_PER_OP = 5e-6
@@ -92,12 +91,12 @@ class ProbeSchedule(StepListener):
                 listener.cost.ops = 0
                 listener.cost.values = 0
                 return
-            period = 1 if plan.runs < _FIRST_RUNS else self._period_for(period, listener.cost)
+            period = 1 if plan.runs < _FIRST_RUNS else self._period_for(probe, listener.cost)
         plan.due = number + -number % period
 
-    def _period_for(self, least: int, cost: ProbeCost) -> int:
+    def _period_for(self, probe: BuiltInProbe, cost: ProbeCost) -> int:
         if not self._step_seconds:  # on a device, `Budget` fits the probes into its own period
-            return least
+            return probe.every
         seconds = _SECONDS_PER_OP * cost.ops + _SECONDS_PER_VALUE * cost.values
         needed = seconds / (_BUDGET * self._step_seconds)
-        return 1 << round(math.log2(min(max(needed, least), _MAX_PERIOD)))
+        return 1 << round(math.log2(min(max(needed, probe.every), probe.longest_period)))
