@@ -12,6 +12,7 @@ from tensorvitals.core import metric_roles as roles
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.climbs import Climb, Scales
+from tensorvitals.rules.engine.adam_ratios import HighAdamRatios
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
 from tensorvitals.rules.engine.metric_history import MetricHistory
@@ -51,6 +52,7 @@ class Divergence(EarlyRule):
     def prepare(self) -> None:
         self._name: str | None = None
         self._circumstances = Circumstances()
+        self._adam_ratios = HighAdamRatios()
         self._others: dict[str, MetricHistory] = defaultdict(MetricHistory)
         self._findings = 0
         self._is_off = False
@@ -70,6 +72,7 @@ class Divergence(EarlyRule):
     def check(self, block: Block) -> Iterator[Finding]:
         for fact in block.facts:
             self._circumstances.notice(fact)
+        self._adam_ratios.update(block)
         names = block.all_metric_names
         if (name := roles.training_loss(names, self.loss)) != self._name:
             self._name = name
@@ -110,7 +113,7 @@ class Divergence(EarlyRule):
                 continue
             if self._is_fault(block, climb):
                 self._findings += 1
-                self._reported = self._describe(block, climb), climb
+                self._reported = self._adam_ratios.explain(self._describe(block, climb)), climb
                 yield self._reported[0]
                 return
 

@@ -12,6 +12,7 @@ from tensorvitals.core.metric_roles import training_loss, validation_losses
 from tensorvitals.core.progress import ADVERSARIAL
 from tensorvitals.core.records import OBJECTIVE, RECOVERY, RESTARTING_ACTIONS, Fact
 from tensorvitals.core.utils.formatting import module_label
+from tensorvitals.rules.engine.adam_ratios import HighAdamRatios
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances
 from tensorvitals.rules.engine.layer_rule import pad_columns
@@ -108,6 +109,7 @@ class LossSpike(Rule):
         self._evaluations: dict[str, deque[tuple[int, float]]] = {}
         self._validation_spikes: list[tuple[int, float]] = []
         self._circumstances = Circumstances()
+        self._adam_ratios = HighAdamRatios()
         self._unexplained: list[Finding] = []
         self._earlier: dict[str, Floats] = {}  # the last rows of RMS, by signal
 
@@ -165,13 +167,14 @@ class LossSpike(Rule):
             earlier = pad_columns(self._earlier.get(signal, rms[:0]), rms.shape[1], np.nan)
             sizes[signal] = np.vstack([earlier, rms])
             self._earlier[signal] = sizes[signal][-_STEPS_BEFORE:]
+        self._adam_ratios.update(block)
         for finding in findings:
             # Asked again, since a step's facts may be read after its loss.
             if (explained := self._explained(finding)) is not finding:
                 yield explained
             elif finding.step in block.steps and block.stats("output").series:
                 message = f"{finding.message}\n{self._first_change(block, sizes, finding.step)}"
-                yield dataclasses.replace(finding, message=message)
+                yield self._adam_ratios.explain(dataclasses.replace(finding, message=message))
 
     def _check_evaluation(
         self, name: str, step: int, value: float, before: deque[tuple[int, float]]
