@@ -132,16 +132,27 @@ def simsiam_with_stop_gradient():
     return simsiam(torch.Tensor.detach)
 
 
+def same_class_pairs(z, y):
+    sign = 2.0 * (y % 2) - 1
+    unit = F.normalize(z)
+    return F.mse_loss(unit @ unit.T, sign[:, None] * sign)
+
+
 @case()
 def two_classes_lie_on_one_line():
-    def pairs(z, y):
-        sign = 2.0 * (y % 2) - 1
-        unit = F.normalize(z)
-        return F.mse_loss(unit @ unit.T, sign[:, None] * sign)
-
     def data(step):
         y = torch.randint(2, (32,))
         return torch.randn(32, 16) + y[:, None] * 3 - 1.5, y
 
     model = mlp(widths=(16, 32, 8))
-    return model, adam(model), loop(data, pairs, 300)
+    return model, adam(model), loop(data, same_class_pairs, 300)
+
+
+@case()
+def one_class_fills_the_batches_for_a_time():
+    def data(step):
+        y = torch.randint(2, (32,)) * (not 16 < step < 420)
+        return 0.1 * torch.randn(32, 16) + y[:, None] * 3 - 1.5, y
+
+    model = mlp(widths=(16, 32, 8))
+    return model, adam(model), loop(data, same_class_pairs, 530)

@@ -181,6 +181,20 @@ def targets_get_ever_noisier():
     return model, adam(model), loop(data, F.mse_loss, steps=160)
 
 
+@case("attention_logits", "body.layers")
+def logits_run_away_in_multihead_attention():
+    model = kit.transformer()
+    optimizer = adam(model)
+
+    def warm_up(step, log):
+        kit.set_rate(optimizer, 0.002 * (step + 1))
+
+    def unlearnable(step):
+        return torch.randint(400, (32, 6)), torch.randint(4, (32,))
+
+    return model, optimizer, loop(unlearnable, steps=130, before=warm_up)
+
+
 @case("activation_growth", "qkv")
 def fused_attention_logits_grow():
     model = kit.attention()

@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from training import Net
 
 import tensorvitals as vitals
+from tensorvitals.capture.probes import AttentionProbe
+from tensorvitals.core.findings import QUERIES_AND_KEYS, Finding
 from tensorvitals.rules import AttentionLogits
+from tensorvitals.rules.engine.root_cause import RootCauseFilter
 
 
 def train(logit, loss, steps=180):
@@ -37,6 +40,7 @@ def train(logit, loss, steps=180):
 @pytest.fixture(autouse=True)
 def _sample_as_for_a_larger_model(monkeypatch):
     monkeypatch.setattr("tensorvitals.capture.probes.schedule._BUDGET", math.inf)
+    monkeypatch.setattr(AttentionProbe, "every", 16)
 
 
 def runaway(step):
@@ -49,6 +53,12 @@ def test_it_names_the_head_within_16_steps_while_the_loss_is_still_flat():
     assert (finding.where, finding.slot) == ("attention", 1)
     assert finding.measured == pytest.approx(runaway(144))
     assert 100 <= finding.step < 120
+
+
+def test_the_loss_is_current_although_some_blocks_have_no_sample():
+    (finding,) = train(lambda step: 2 * 1.08**step, lambda step: 2 + step / 50, 90).values()
+    step = round(math.log(finding.measured / 2, 1.08))
+    assert f" to {2 + (step - 11.5) / 50:.3g} in those steps" in finding.message
 
 
 @pytest.mark.slow
@@ -74,3 +84,23 @@ def test_a_healthy_look_alike_is_no_alarm(logit, loss):
 def test_a_second_runaway_is_a_second_finding():
     told = train(lambda step: runaway(step if step < 170 else step - 110), lambda step: 2.0, 280)
     assert [step > 170 for step in told] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("step", "growth_is_first", "alarm"),
+    [
+        (20, True, "activation_growth"),
+        (20, False, "attention_logits"),
+        (300, True, "attention_logits"),
+        (300, False, "attention_logits"),
+    ],
+)
+def test_growing_queries_and_their_logits_are_one_alarm(step, growth_is_first, alarm):
+    shared = {"severity": "warning", "step": step, "message": "", "advice": ""}
+    logits = Finding(kind="attention_logits", where="attn", **shared)
+    growth = Finding(kind="activation_growth", where="attn.q", cause=QUERIES_AND_KEYS, **shared)
+    latest = {}
+    causes = RootCauseFilter(lambda finding: latest.update({finding.kind: finding}))
+    for finding in (growth, logits) if growth_is_first else (logits, growth):
+        causes.submit([finding])
+    assert [kind for kind, finding in latest.items() if finding.is_alarm] == [alarm]

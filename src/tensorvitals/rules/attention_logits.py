@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +77,6 @@ class AttentionLogits(EarlyRule):
     """
 
     kind = "attention_logits"
-    _signal = ATTENTION_MAX_LOGIT
     limit: float = 500.0
     factor: float = 4.0
 
@@ -87,6 +86,10 @@ class AttentionLogits(EarlyRule):
         self._loss = math.nan  # their mean
         self._best_loss = math.inf
         self._reported: Finding | None = None
+
+    def applies_to(self, signals: Collection[str]) -> bool:
+        # The losses between two samples count too, or the mean would lag.
+        return bool(self._layers) or ATTENTION_MAX_LOGIT in signals
 
     def check(self, block: Block) -> Iterator[Finding]:
         grid = block.stats(ATTENTION_MAX_LOGIT)

@@ -1,5 +1,6 @@
 """Detects a model that has come to give every sample the same embedding."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,7 +19,8 @@ class EmbeddingCollapse(EarlyRule):
     """Reports embeddings that a loss compares, once those of different samples are all alike.
 
     They must have been 10 times further apart before, since a new or a pretrained network may give
-    similar ones, and must not be moving apart again.
+    similar ones, and must not be moving apart again. The alarm becomes a note if they do so later,
+    as when the batches until then had only one class.
 
     Args:
         steps: The number of steps for which the condition must hold.
@@ -33,7 +35,7 @@ class EmbeddingCollapse(EarlyRule):
     def prepare(self) -> None:
         self._widest: dict[str, tuple[float, float]] = {}  # the distance, and the rank with it
         self._streaks: dict[str, list[tuple[int, float]]] = {}  # steps and distances
-        self._is_reported = False
+        self._reported: Finding | None = None
 
     def check(self, block: Block) -> Iterator[Finding]:
         cosines = block.stats(EMBEDDING_SIMILARITY)
@@ -45,7 +47,12 @@ class EmbeddingCollapse(EarlyRule):
             rank = float(ranks[row, column])
             widest, earlier_rank = max(self._widest.get(name, (0.0, 0.0)), (distance, rank))
             self._widest[name] = widest, earlier_rank
-            if self._is_reported or distance > min(self.distance, widest / _MIN_DECLINE):
+            reported = self._reported
+            if reported and reported.where == name and distance > _MIN_DECLINE * self.distance:
+                self._reported = None
+                message = f"{reported.message}\nThey had spread again by step {step}."
+                yield dataclasses.replace(reported, severity="note", message=message)
+            if reported or distance > min(self.distance, widest / _MIN_DECLINE):
                 self._streaks.pop(name, None)
                 continue
             streak = self._streaks.setdefault(name, [])
@@ -53,8 +60,7 @@ class EmbeddingCollapse(EarlyRule):
             since = streak[0][0]
             is_long = len(streak) >= _MIN_SAMPLES and step - since >= self.steps
             if is_long and widest > self.distance and distance <= streak[0][1]:
-                self._is_reported = True
-                yield self.finding(
+                self._reported = self.finding(
                     step=since,
                     where=name,
                     message=f"The embeddings of {module_label(name)} have collapsed, from step "
@@ -65,4 +71,5 @@ class EmbeddingCollapse(EarlyRule):
                     "SimSiam and BYOL do, or add a variance term. With negatives, mine easier "
                     "ones or lower the learning rate.",
                 )
+                yield self._reported
             del streak[1:-_MIN_SAMPLES]

@@ -55,6 +55,7 @@ _BEHIND_DIVERGENCE = _TOO_LARGE | _STUCK | {"bad_schedule", "stale_gradient", "s
 _MAX_LAG = 200
 _MAX_LEAD = 10
 _MAX_LAG_AFTER_LOAD = 20
+_FIRST_STEPS = 100
 _MUTED_STEPS = 20  # for which other rules stay silent after the last NaN
 
 Key = tuple[str, int, str]
@@ -128,8 +129,6 @@ class RootCauseFilter:
         """Turn the symptoms that were reported before their cause into notes."""
         if _key(cause) not in self._cause_of:
             for earlier in self._causes():
-                if cause.kind == "attention_logits" and earlier.cause == QUERIES_AND_KEYS:
-                    continue  # it is no symptom: it names the projection that has grown
                 if _explains(cause, earlier) and not _explains(earlier, cause):
                     self._link(earlier, cause)
                     self._emit(_key(earlier))
@@ -183,6 +182,9 @@ def _explains(cause: Finding, effect: Finding) -> bool:
             return True
         return cause.is_alarm and cause.kind not in ("loss_spike", "nonfinite", "stall")
     lag = effect.step - cause.step
+    if cause.cause == QUERIES_AND_KEYS and effect.kind == "attention_logits":
+        # Early on, the projection that has grown is found as soon as the head, and stays the alarm.
+        return cause.step < _FIRST_STEPS and lag <= _MAX_LAG
     if cause.kind == "attention_logits" and effect.kind in _EFFECTS[cause.kind] - {"loss_spike"}:
         return lag >= -_MAX_LAG  # logits grow long before they are large, and stay large
     if effect.kind == "divergence" and cause.kind in _BEHIND_DIVERGENCE:
