@@ -62,6 +62,10 @@ FAULTS = {
         "kl_runaway",
         {"reward": FLAT + noise(0.05), "actor/pg_clipfrac": 0.8 + noise(0.03)},
     ),
+    "erratic KL": (
+        "kl_runaway",
+        {"reward": FLAT + noise(0.05), "approx_kl": np.resize([9, 0.02, 0.7, 0.5], N)},
+    ),
     "reference KL": ("kl_runaway", {"reward": RISING, "kl": 0.02 + 1e-4 * np.exp(T / 8)}),
     "all wrong": ("zero_advantage", {"reward": 0 * T, "frac_reward_zero_std": np.ones(N)}),
     "constant reward": ("zero_advantage", {"reward": FLAT, "frac_reward_zero_std": np.ones(N)}),
@@ -94,6 +98,7 @@ HEALTHY = {
         "train/clip_fraction": 0.3 + T / 350,
     },
     "KL grows from zero": {"reward": RISING + noise(0.1), "kl": 20 * (T / N) ** 2},
+    "rare large updates": {"reward": FLAT + noise(0.05), "approx_kl": 0.01 + (T % 10 == 3)},
     "one KL spike": {"reward": RISING, "kl": np.where(T == 60, 500, 0.01)},
     "GRPO's loss": {"reward": RISING + noise(0.05), "loss": after(60, 1e-4, 1e-9 + 0 * FLAT)},
     "a VAE": {"loss": 2 - T / N, "kl": 0.02 + 1e-4 * np.exp(T / 8), "entropy": np.exp(-T / 5)},

@@ -141,7 +141,7 @@ class KlRunaway(Rule):
     Args:
         kl: The limit for the KL divergence between the policy before an update and after it.
         clip_share: The limit for the fraction of probability ratios that are clipped.
-        evaluations: The number of consecutive logged values that must be too high.
+        evaluations: The number of consecutive logged values that are judged together.
     """
 
     kind = "kl_runaway"
@@ -184,14 +184,21 @@ class KlRunaway(Rule):
         if values[-added - count :].max() <= min(self._limit(role, 0.0)):
             return None  # the common case
         for begins in range(max(len(values) - added - count + 1, 0), len(values) - count + 1):
-            level = values[begins : begins + count].min()
+            window = values[begins : begins + count]
             usual = float(np.median(values[:begins])) if begins >= _MIN_HISTORY else np.inf
             limit = self._limit(role, usual)
-            self._was_sudden = bool(level > limit.sudden)
+            median = np.median(window)  # updates that are too large are also erratic
+            self._was_sudden = bool(window.min() > limit.sudden)
             if self._was_sudden:
-                evidence = f"{limit.sudden:.2g}). Before that it was about {usual:.2g}."
-            elif level > limit.lasting and not progress.score.has_improved:
-                evidence = f"{limit.lasting:g}). {_about_reward(progress)}"
+                evidence = (
+                    f"was at least {window.min():.3g} for {count} values in a row (limit "
+                    f"{limit.sudden:.2g}). Before that it was about {usual:.2g}."
+                )
+            elif median > limit.lasting and not progress.score.has_improved:
+                evidence = (
+                    f"had a median of {median:.3g} over {count} values (limit {limit.lasting:g}). "
+                    f"{_about_reward(progress)}"
+                )
             else:
                 continue
             since = int(history.steps[begins])
@@ -200,8 +207,7 @@ class KlRunaway(Rule):
                 severity="warning" if self._was_sudden or progress.score.metric else "note",
                 step=since,
                 where="",
-                message=f"{headline}, from step {since}\n{history.name} was at least {level:.3g} "
-                f"for {count} values in a row (limit {evidence}",
+                message=f"{headline}, from step {since}\n{history.name} {evidence}",
                 advice=advice,
             )
         return None
