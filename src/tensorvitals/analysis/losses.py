@@ -9,8 +9,9 @@ from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.metric_roles import (
     is_loss,
     is_objective,
+    is_total_loss,
     is_validation,
-    training_loss,
+    training_losses,
     validation_losses,
 )
 from tensorvitals.core.records import OBJECTIVE_PART
@@ -108,10 +109,12 @@ def _losses(reader: RunSource, steps: StepSet) -> list[Loss]:
 
 
 def _choose(names: Sequence[str]) -> list[str]:
-    """Prefer the logged loss to the recorded one, unless each optimizer has its own."""
+    """Prefer the logged loss to the recorded one, unless it is one of several terms."""
     objectives = sorted(filter(is_objective, names))[:_MAX_OBJECTIVES]
-    if logged := training_loss(name for name in names if not is_objective(name)):
-        objectives = [logged, *objectives] if len(objectives) > 1 else [logged]
+    logged = training_losses(name for name in names if not is_objective(name))
+    is_one_term = len(logged) > 1 and not is_total_loss(logged[0])
+    if logged and not (is_one_term and objectives):
+        objectives = [logged[0], *objectives] if len(objectives) > 1 else [logged[0]]
     return [*objectives, *validation_losses(names)[:1]]
 
 
