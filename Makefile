@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The package allows a range of torch; development is on one version.
+TORCH := torch==2.13.0
 # Has the CUDA build of torch, which takes 6 GB. One that exists is used as it is.
 CUDA_VENV ?= .venv/cuda
 CUDA_TORCH ?= 2.14.1
@@ -21,7 +23,7 @@ C_SOURCES := setup.py $(shell find src -name '*.[ch]')
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test-fast test test-full lint quick-lint setup docs bench clean
-.PHONY: test-cuda-sim bench-cuda-sim
+.PHONY: test-gallery test-cuda-sim bench-cuda-sim
 
 demo: .venv/built
 	$(BIN)/tensorvitals demo
@@ -35,7 +37,11 @@ test: quick-lint
 
 test-full: quick-lint
 	@.ci/with-mypy env $(PYTEST) -n 3 -m "slow or not slow"
+	@$(MAKE) --no-print-directory test-gallery
 	@if [ "$$(uname)" = Linux ]; then $(MAKE) --no-print-directory test-cuda-sim; fi
+
+test-gallery: .venv/gallery
+	$(BIN)/pytest tests/gallery
 
 test-cuda-sim: .venv/built $(CUDA_VENV)/bin/pytest
 	$(ON_NULL_GPU) -m pytest tests/null_gpu
@@ -68,11 +74,10 @@ clean:
 	rm -rf .venv node_modules build src/*.egg-info
 	find src -name '*.so' -delete
 
-# The package allows a range of torch; development is on one version.
 .venv/torch:
 	@echo "Installing into .venv, which takes a minute or two."
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0 uv
+	$(PIP) $(TORCH) uv
 	touch $@
 
 .venv/built: .venv/torch pyproject.toml $(C_SOURCES)
@@ -91,6 +96,10 @@ clean:
 	$(PIP) --no-deps "spikingjelly==2.0.0; python_version >= '3.11'" "loguru>=0.7,<1"
 	$(COMPILE)
 	touch .venv/built $@
+
+.venv/gallery: .venv/dev
+	$(call install,--editable ".[gallery]" $(TORCH))
+	touch $@
 
 $(CUDA_VENV)/bin/pytest:
 	@echo "Installing the CUDA build of torch into $(CUDA_VENV), which takes a few minutes."

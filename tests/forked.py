@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -20,13 +21,15 @@ import types
 import warnings
 from pathlib import Path
 
-from heap_tuning import use_huge_pages
+from heap_tuning import freeze_heap, use_huge_pages
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class _ForkedPopen(subprocess.Popen):
     """Takes `[sys.executable, "-W", filter, ...]`, then `-c`, `-m` or a script, and arguments."""
+
+    preloaded = ()  # more modules for the server to import
 
     def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
         assert (args[0], preexec_fn, pass_fds) == (sys.executable, None, ())
@@ -38,7 +41,7 @@ class _ForkedPopen(subprocess.Popen):
             "folder": str(Path(cwd or "").absolute()),
             "environment": dict(os.environ if env is None else env),
         }
-        server = _server()
+        server = _server(self.preloaded)
         with _adopting_orphans():
             socket.send_fds(server, [json.dumps(request).encode()], streams)
             self.pid = int(server.recv(32))
@@ -51,10 +54,14 @@ class _ForkedPopen(subprocess.Popen):
 Popen = _ForkedPopen if sys.platform == "linux" else subprocess.Popen
 
 
-def run(command, *, input=None, timeout=300, **options):
-    """Run a command to its end, and capture its output as text."""
+def run(command, *, input=None, timeout=300, preloaded=(), **options):
+    """Run a command to its end, and capture its output as text.
+
+    The `preloaded` modules are imported beside torch, once for all commands that name the same.
+    """
+    popen = type("Popen", (Popen,), {"preloaded": preloaded})
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with Popen(command, text=True, **pipes, **options) as process:
+    with popen(command, text=True, **pipes, **options) as process:
         try:
             output = process.communicate(input, timeout)
         finally:
@@ -70,11 +77,11 @@ def output_of(command, **options):
 
 
 @functools.cache
-def _server():
+def _server(preloaded):
     """Start the server, which ends when the returned socket is closed."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, __file__]
+        command = [sys.executable, __file__, *preloaded]
         server = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, cwd="/")
     atexit.register(server.wait)
     atexit.register(ours.close)
@@ -160,7 +167,17 @@ if __name__ == "__main__":
     import torch
     import torch._dynamo  # which every optimizer imports
 
-    use_huge_pages()
+    preloaded = sys.argv[1:]
+    for name in preloaded:
+        importlib.import_module(name)
+    if preloaded:
+        freeze_heap()
+    else:
+        use_huge_pages()
     request, streams = _serve()
     _enter(request["folder"], request["environment"], streams)
     _execute(*request["arguments"])
+    if preloaded:  # freeing all those modules would take a second
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
