@@ -68,7 +68,7 @@ class ScriptLogs:
             self._undo.pop()()
         # `wandb.init` has bound the wrapper to its run.
         wandb = getattr(sys.modules.get("wandb"), "__dict__", {})
-        run = wandb.get("run")
+        run: Any = wandb.get("run")
         if run is not None and getattr(wandb.get("log"), "__self__", None) is run:
             wandb["log"] = run.log
 
