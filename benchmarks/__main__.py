@@ -27,6 +27,7 @@ from benchmarks import (
     occlusion,
     sample_pages,
     scale,
+    snapshots,
     step_time,
 )
 from benchmarks.tables import heading, row
@@ -185,6 +186,19 @@ def fusions(options: argparse.Namespace) -> Iterator[str]:
             row(name, ops, group.phase, *saved, f"{ratio:.2f}")
 
 
+def snapshot_costs(options: argparse.Namespace) -> Iterator[str]:
+    heading("model", "snapshots in", "MB", "every", "ms each", "a bare step, ms", "of the time")
+    for name in options.models:
+        for place in ("memory", "files"):
+            cost = alone(snapshots.measure, WORKLOADS[name], place == "files")
+            times = (f"{seconds * 1e3:.1f}" for seconds in (cost.seconds, cost.bare_seconds))
+            row(
+                name, place, f"{cost.size / 1e6:.1f}", cost.interval, *times, f"{cost.fraction:.2%}"
+            )
+            if cost.fraction > snapshots.LIMIT:
+                yield f"snapshots of {name} in {place}: {cost.fraction:.1%} > {snapshots.LIMIT:.0%}"
+
+
 def imports(options: argparse.Namespace) -> Iterator[str]:
     ratio, seconds = import_time.measure()
     print(f"\n`import tensorvitals` ÷ `import torch` ({seconds:.2f} s): {ratio}")
@@ -214,6 +228,7 @@ PARTS = {
     "import": imports,
     "logging": logging,
     "memory": peaks,
+    "snapshots": snapshot_costs,
     "first-chart": charts,
     "fusion": fusions,
     "buckets": bucket_caps,
