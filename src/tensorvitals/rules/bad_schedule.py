@@ -89,7 +89,6 @@ class BadSchedule(Rule):
         self._logged = LoggedZeroRate(self.steps)
 
     def check(self, block: Block) -> Iterator[Finding]:
-        yield from self._logged.check(block)
         if "warning" in self._reported:
             return
         for fact in block.facts:
@@ -98,6 +97,8 @@ class BadSchedule(Rule):
         names = rate_names(block)
         for label, own in names.items():
             self._schedules[label].history.add(block, own)
+        if not self._schedules:
+            yield from self._logged.check(block)
         rates = [name for own in names.values() for name in own]
         if not block.model.is_watched and (logged := learning_rate(block.metric_names)):
             rates = rates or [logged]
