@@ -91,7 +91,7 @@ def test_a_second_runaway_is_a_second_finding():
     [
         (20, True, "activation_growth"),
         (20, False, "attention_logits"),
-        (300, True, "attention_logits"),
+        (80, True, "attention_logits"),
         (300, False, "attention_logits"),
     ],
 )

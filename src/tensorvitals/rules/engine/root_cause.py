@@ -55,7 +55,7 @@ _BEHIND_DIVERGENCE = _TOO_LARGE | _STUCK | {"bad_schedule", "stale_gradient", "s
 _MAX_LAG = 200
 _MAX_LEAD = 10
 _MAX_LAG_AFTER_LOAD = 20
-_FIRST_STEPS = 100
+_FIRST_STEPS = 50
 _MUTED_STEPS = 20  # for which other rules stay silent after the last NaN
 
 Key = tuple[str, int, str]
