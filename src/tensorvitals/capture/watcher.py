@@ -212,7 +212,7 @@ class Watcher:
         return [
             *((self.recorder, name) for name in of_recorder),
             *self.listeners.methods(),
-            *((hook, "_leave") for hook in self._tracker.module_hooks),
+            *((hook, "_after_any_call") for hook in self._tracker.module_hooks),
         ]
 
     def end_steps_with(self, optimizer: torch.optim.Optimizer) -> None:
