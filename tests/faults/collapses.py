@@ -149,6 +149,21 @@ def two_classes_lie_on_one_line():
 
 
 @case()
+def a_contrastive_loss_of_two_classes_has_a_high_floor():
+    def data(step):
+        y = torch.randint(2, (128,))
+        return torch.randn(128, 16) + y[:, None] - 0.5, y
+
+    def loss(z, y):
+        unit = F.normalize(z)
+        is_positive = y[:, None] == y
+        return -(unit @ unit.T).log_softmax(1)[is_positive].mean()
+
+    model = mlp(widths=(16, 32, 8))
+    return model, adam(model), loop(data, loss, 300)
+
+
+@case()
 def one_class_fills_the_batches_for_a_time():
     def data(step):
         y = torch.randint(2, (32,)) * (not 16 < step < 420)

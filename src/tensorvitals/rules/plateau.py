@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.metric_roles import training_loss, training_losses
-from tensorvitals.core.records import OBJECTIVE
+from tensorvitals.core.records import EMBEDDING_RANK, OBJECTIVE
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
 from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED
@@ -45,6 +45,7 @@ class Plateau(Rule):
         self._reported: tuple[Finding, Floats] | None = None  # with the flat period's last values
         self._rates = RateHistory()
         self._circumstances = Circumstances()
+        self._compares_samples = False
 
     def check(self, block: Block) -> Iterator[Finding]:
         if not block.progress.is_supervised:
@@ -56,6 +57,7 @@ class Plateau(Rule):
             self._circumstances.notice(fact)
         if names := [name for own in rate_names(block).values() for name in own]:
             self._rates.add(block, names)
+        self._compares_samples |= bool(block.stats(EMBEDDING_RANK).names)
         curve = self._curve
         if not curve.update(block, training_loss(block.metric_names, self.loss)):
             return
@@ -108,6 +110,8 @@ class Plateau(Rule):
         level = values[len(values) // 2 :]
         # Any model soon finds the mean. A log that begins after that shows only what was learnt.
         allowed = 0.1 if self._curve.steps[0] < _STEPS_TO_THE_MEAN else 2 * self.fall
+        if self._compares_samples:  # with few classes, its floor is close to its first value
+            allowed = self.fall
         return bool(values[0] - level.mean() < 3 * level.std() + allowed * level.mean())
 
     def _describe(self, since: float, severity: str, never_fell: bool) -> Finding:
