@@ -109,7 +109,8 @@ def run_sql(block):
 def read_toml(block):
     if block.code.startswith("[tool.tensorvitals]"):
         Path("pyproject.toml").write_text(block.code)
-        vitals.start(dir="runs").close()
+        with vitals.start(dir="runs") as run:
+            run.log(loss=1.0)
         subprocess.run([sys.executable, "-m", "tensorvitals", "check"], check=True)
         return
     Path("watchpoints.toml").write_text(block.code)

@@ -68,9 +68,8 @@ class ScriptLogs:
             self._undo.pop()()
         # `wandb.init` has bound the wrapper to its run.
         wandb = getattr(sys.modules.get("wandb"), "__dict__", {})
-        run: Any = wandb.get("run")
-        if run is not None and getattr(wandb.get("log"), "__self__", None) is run:
-            wandb["log"] = run.log
+        if getattr(wandb.get("log"), "__self__", False) is wandb.get("run"):
+            wandb["log"] = wandb["run"].log
 
     def run_begins(self, run: "Run", replaces_last: bool) -> None:
         """Log to `run` from now on. With `replaces_last`, the last run's records are discarded."""
