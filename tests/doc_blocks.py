@@ -110,7 +110,8 @@ def read_toml(block):
     if block.code.startswith("[tool.tensorvitals]"):
         Path("pyproject.toml").write_text(block.code)
         with vitals.start(dir="runs") as run:
-            run.log(loss=1.0)
+            for step in range(50):
+                run.log(loss=1 / (step + 1))
         subprocess.run([sys.executable, "-m", "tensorvitals", "check"], check=True)
         return
     Path("watchpoints.toml").write_text(block.code)
