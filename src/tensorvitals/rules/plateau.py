@@ -57,7 +57,8 @@ class Plateau(Rule):
             self._circumstances.notice(fact)
         if names := [name for own in rate_names(block).values() for name in own]:
             self._rates.add(block, names)
-        self._compares_samples |= bool(block.stats(EMBEDDING_RANK).names)
+        if EMBEDDING_RANK in block.signals:
+            self._compares_samples |= bool(block.stats(EMBEDDING_RANK).names)
         curve = self._curve
         if not curve.update(block, training_loss(block.metric_names, self.loss)):
             return
