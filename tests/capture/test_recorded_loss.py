@@ -106,6 +106,39 @@ def test_a_fixed_divisor_is_undone_in_every_update_or_in_none(divisor, counts, f
     assert vitals.load(run.path).metrics(OBJECTIVE)["value"].to_pylist() == pytest.approx(expected)
 
 
+def per_sample(logits, labels):
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+OWN_CONSTANTS = {
+    "half a square": lambda x, y: 0.5 * F.mse_loss(x, torch.zeros_like(x)),
+    "batch size": lambda x, y: per_sample(x, y).sum() / len(x),
+    "batch size of squares": lambda x, y: F.mse_loss(x, torch.zeros_like(x), reduction="sum") / 2,
+    "sequences": lambda x, y: per_sample(x.repeat(6, 1), y.repeat(6)).sum() / 6,
+    "temperature": lambda x, y: per_sample(x, y).sum() / 0.07,
+    "bits": lambda x, y: per_sample(x, y).sum() / np.log(2),
+    "three ranks": lambda x, y: F.cross_entropy(x, y) / 3,
+}
+
+
+@pytest.mark.parametrize("divisor", [None, 4, "count"])
+@pytest.mark.parametrize("form", OWN_CONSTANTS)
+@pytest.mark.one_in(2)
+def test_a_constant_of_the_loss_itself_is_kept(form, divisor):
+    model = nn.Linear(4, 5)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    expected = []
+    with watch(model, optimizer, rules=[], system=False) as run:
+        for count in [4, 4, 3, 4, 2, 4, 1, 4]:
+            for _ in range(count):
+                loss = OWN_CONSTANTS[form](model(torch.randn(2, 4)), torch.randint(5, (2,)))
+                expected.append(loss.item())
+                (loss / {"count": count}.get(divisor, divisor) if divisor else loss).backward()
+            optimizer.step()
+    recorded = vitals.load(run.path).metrics(OBJECTIVE)["value"].to_pylist()
+    assert recorded == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("steps_at_once", [True, False])
 def test_each_optimizer_has_its_own_loss(steps_at_once):
     model = nn.ModuleDict({"critic": nn.Linear(4, 1), "actor": nn.Linear(4, 1)})

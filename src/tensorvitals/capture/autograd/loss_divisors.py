@@ -9,13 +9,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tensorvitals.capture.autograd.loss_terms import is_scalar
-from tensorvitals.capture.autograd.walk import RESHAPING, Node, builtin_op, first_operand
+from tensorvitals.capture.autograd.walk import RESHAPING, Node, builtin_op, first_operand, source_of
 from tensorvitals.capture.backends import Backend, Number
 from tensorvitals.torch_internals import result_shape, unobserved
 from tensorvitals.torch_internals.saved import saved_setting, saved_tensor
 
 _MAX_NODES = 10
 _PASSING = RESHAPING | {"Add", "Sub", "Neg", "Mean", "Sum"}
+_SQUARES = {"MseLoss", "Pow"}
+_ELEMENTWISE_LOSSES = {
+    *("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "HuberLoss", "MseLoss", "SmoothL1Loss")
+}
 _REDUCTION_SUM = 2
 
 
@@ -32,13 +36,20 @@ class Scaling(NamedTuple):
         constant = float(self.constant)
         return 1 / constant if self.is_division and constant else constant
 
+    def is_own_mean(self) -> bool:
+        """Return whether a sum is divided by its number of terms, or by its batch size."""
+        counts = [self.shape[0], math.prod(self.shape)] if self.shape else [self.labels]
+        return any(count is not None and float(count) == float(self.constant) for count in counts)
+
     def may_be_own_count(self) -> bool:
         """Return whether the division may make the mean of this micro-batch alone."""
         divisor = float(self.constant)
         if self.labels is not None:
             return divisor <= float(self.labels)
-        if self.shape:  # with a mask, every row may have the same number of terms
-            return divisor <= math.prod(self.shape) and not divisor % self.shape[0]
+        if self.shape and divisor:
+            # With a mask, every row may have the same number of terms. Rows may be flattened.
+            rows = self.shape[0]
+            return not rows % divisor or (divisor <= math.prod(self.shape) and not divisor % rows)
         return True
 
 
@@ -57,7 +68,10 @@ def find_scalings(node: Node, backend: Backend) -> list[Scaling]:
             if constant is None or not is_constant or (name == "Div" and not is_first):
                 break
             summed = _summed(operand, backend) if name == "Div" else (None, None)
-            scalings.append(Scaling(_number(constant, backend), name == "Div", *summed))
+            number = _number(constant, backend)
+            is_half = name == "Mul" and isinstance(number, float) and number == 0.5
+            if not (is_half and builtin_op(source_of(operand, _PASSING)) in _SQUARES):
+                scalings.append(Scaling(number, name == "Div", *summed))
             node = operand
         elif name in _PASSING:
             node = first_operand(node)
@@ -73,7 +87,8 @@ def _number(tensor: Tensor, backend: Backend) -> Number:
 
 def _summed(node: Node, backend: Backend) -> tuple[Number | None, tuple[int, ...] | None]:
     name = builtin_op(node)
-    if name == "Sum":
+    is_sum = name in _ELEMENTWISE_LOSSES and saved_setting(node, "reduction") == _REDUCTION_SUM
+    if name == "Sum" or (is_sum and first_operand(node) is not None):
         return None, result_shape(*node.next_functions[0])
     is_summed = name == "NllLoss" and saved_setting(node, "reduction") == _REDUCTION_SUM
     labels = saved_tensor(node, "total_weight") if is_summed else None
@@ -88,22 +103,29 @@ class AccumulationScale:
         self.is_known_total = False  # a trainer has said that it divides by the update's labels
         self._is_total: bool | None = None
         self._micro_batches = 0  # of the latest update whose losses were divided by their number
-        self._own_weights: list[float] = []  # that the loss had before any accumulation
+        # The places and values of weights that were seen to be part of the loss itself.
+        self._own_weights: set[tuple[int, float]] = set()
 
     def factor(self, backwards: Sequence[Sequence[Scaling]]) -> float:
         """Return the factor for one update's losses, given the scalings of each."""
         count = len(backwards)
         weights = [_candidate_weights(scalings) for scalings in backwards]
         if count == 1 and not self._micro_batches and weights[0]:
-            self._own_weights = weights[0]
-        for same in zip(*weights, strict=False) if count > 1 else ():
-            if math.isclose(sum(same), 1, rel_tol=1e-4) and same[0] not in self._own_weights:
-                self._micro_batches = count
-                return count
+            self._own_weights = set(enumerate(weights[0]))
+        is_divided = False
+        for place, same in enumerate(zip(*weights, strict=False)) if count > 1 else ():
+            if math.isclose(sum(same), 1, rel_tol=1e-4):
+                is_divided |= (place, same[0]) not in self._own_weights
+            elif sum(same) > 1 and len(set(same)) == 1:  # it could match a shorter update
+                self._own_weights.add((place, same[0]))
+        if is_divided:
+            self._micro_batches = count
+            return count
         if self.is_known_total:
             return count
         # The last update of an epoch may have fewer micro-batches, and the same divisor.
-        if any(math.isclose(w * self._micro_batches, 1, rel_tol=1e-4) for w in weights[-1]):
+        others = set(enumerate(weights[-1])) - self._own_weights
+        if any(math.isclose(w * self._micro_batches, 1, rel_tol=1e-4) for _, w in others):
             return self._micro_batches
         if count > 1 and self._is_total is not False:
             self._is_total = self._share_a_count(backwards)
@@ -118,10 +140,15 @@ class AccumulationScale:
         found = [one for one in sums if one is not None]
         if len(found) < len(sums) or len({float(one.constant) for one in found}) > 1:
             return False
-        return bool(self._is_total) or not all(one.may_be_own_count() for one in found)
+        divisor = float(found[0].constant)
+        labels = sum(float(one.labels) for one in found if one.labels is not None)
+        # A temperature or a unit is no count.
+        is_count = divisor >= labels if labels else divisor.is_integer() and divisor > len(found)
+        is_shared = is_count and not all(one.may_be_own_count() for one in found)
+        return bool(self._is_total) or is_shared
 
 
 def _candidate_weights(scalings: Sequence[Scaling]) -> list[float]:
     """Return each constant, and the products from the root down, as in `loss * size / total`."""
-    weights = [scaling.weight() for scaling in scalings]
+    weights = [scaling.weight() for scaling in scalings if not scaling.is_own_mean()]
     return [one for pair in zip(weights, accumulate(weights, mul), strict=True) for one in pair]
