@@ -103,6 +103,30 @@ def test_each_role_is_found_in_the_logs_that_have_it_and_in_no_other(role, expec
 
 
 @pytest.mark.parametrize(
+    ("names", "is_rl"),
+    [
+        ("loss reward", True),
+        ("loss return", True),
+        ("loss reward accuracy", True),
+        ("loss reward eval_loss frac_reward_zero_std", True),
+        ("loss episode_return val_loss", True),
+        ("loss reward q_chosen", True),
+        ("loss score val_score", False),
+        ("loss return val_loss", False),
+        ("loss return accuracy", False),
+        ("loss mean_reward eval_loss", False),
+        ("loss reward reward_margin", False),
+        ("loss reward train/margin", False),
+        ("loss grad_norm clip_fraction", False),
+        (LOGS["dpo"], False),
+        (LOGS["reward model"], False),
+    ],
+)
+def test_a_name_that_supervised_runs_also_log_does_not_make_them_rl(names, is_rl):
+    assert bool(roles.rl_metric(names.split())) == is_rl
+
+
+@pytest.mark.parametrize(
     ("log", "loss"),
     [("detectron2", "total_loss"), ("sb3", "train/loss"), ("cleanrl", "losses/value_loss")],
 )

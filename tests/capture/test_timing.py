@@ -249,7 +249,11 @@ def test_only_a_loaders_time_is_data_and_gets_advice_about_workers(
     ],
 )
 def test_acting_is_a_rollout_and_no_wait_for_data(loop, rows, calls, period, is_training):
-    with vitals.watch(loop.model, loop.optimizer, rules=[vitals.rules.DataBound(steps=25)]) as run:
+    options = {
+        "rules": [vitals.rules.DataBound(steps=25)],
+        "progress": "rl" if period > 1 else None,
+    }
+    with vitals.watch(loop.model, loop.optimizer, **options) as run:
         for step in range(26):
             loop.model.train(is_training)
             for _ in range(calls * (step % period == 0)):
@@ -260,6 +264,20 @@ def test_acting_is_a_rollout_and_no_wait_for_data(loop, rows, calls, period, is_
             loop.step()
     assert phases_of(run)[20] == [0, 0, calls * (9000 + FORWARD) + DATA, 0]
     assert not run.findings
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_validation_on_small_batches_is_no_rollout(loop, is_training):
+    with vitals.watch(loop.model, loop.optimizer, rules=[], audit=False) as run:
+        for step in range(9):
+            loop.model.train(is_training)
+            with torch.no_grad():
+                for _ in range(6 * (step % 4 == 0)):
+                    loop.model(torch.randn(1, 4))
+            loop.model.train()
+            loop.step()
+    *_, rollout, pause = np.sum(phases_of(run), 0)
+    assert (rollout, pause) == (0, 2 * (6 * FORWARD + DATA))
 
 
 @pytest.mark.parametrize("is_training", [True, False])

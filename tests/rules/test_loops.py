@@ -112,6 +112,42 @@ def dpo_loss(model, x):
     return -F.logsigmoid(0.1 * (log_prob(model, x) - log_prob(model, x) - torch.randn(32))).mean()
 
 
+def alternating(outputs):
+    """An encoder and its head take turns to fit the same labels."""
+    nets = nn.ModuleDict({"encoder": mlp(4, 4), "head": mlp(4, outputs)})
+    optimizers = [adam(part) for part in nets.values()]
+
+    def step(number):
+        x = torch.randn(32, 4)
+        for optimizer in optimizers:
+            update(optimizer, F.mse_loss(nets.head(nets.encoder(x)), x[:, :outputs]))
+
+    return nets, optimizers, step
+
+
+def focal_loss(model, x):
+    loss = F.cross_entropy(model(x), actions(), reduction="none")
+    return (0.25 * x[:, 0].abs() * (1 - (-loss).exp()) ** 2 * loss).mean()
+
+
+def distillation_loss(model, x):
+    with torch.no_grad():
+        teacher = model(x).log_softmax(1)
+    student = model(x + 0.1).log_softmax(1)
+    pseudo = F.nll_loss(student, teacher.argmax(1), reduction="none") * (teacher.amax(1) > -0.7)
+    return (teacher.exp() * (teacher - student)).sum(1).mean() + pseudo.mean()
+
+
+def cosine_loss(model, x):
+    y = model(x)
+    return -(y * (y.square().sum(1, keepdim=True) + 1e-6) ** -0.5 * x[:, :2]).mean()
+
+
+def many_terms(model, x):
+    y = model(x)
+    return sum((-0.5) ** at * (y - at).pow(2).mean() for at in range(10))
+
+
 LOOPS = {
     "advantages": ("rl", 2, lambda: single(lambda m, x: (log_prob(m, x) * x[:, 0]).mean())),
     "clipped ratio": ("rl", 2, lambda: single(ppo_loss)),
@@ -130,6 +166,13 @@ LOOPS = {
         lambda: single(lambda m, x: -(log_prob(m, x) * x[:, 0].abs()).sum()),
     ),
     "signed labels": ("supervised", 2, lambda: single(lambda m, x: (m(x) * x[:, :2]).mean())),
+    "alternating autoencoder": ("supervised", 3, lambda: alternating(4)),
+    "alternating regression": ("supervised", 3, lambda: alternating(1)),
+    "focal": ("supervised", 2, lambda: single(focal_loss)),
+    "distillation": ("supervised", 2, lambda: single(distillation_loss)),
+    "cosine": ("supervised", 2, lambda: single(cosine_loss)),
+    "many terms": ("supervised", 2, lambda: single(many_terms)),
+    "gaussian policy": ("rl", 2, lambda: single(lambda m, x: ((m(x) - 1) ** 2 * x[:, :2]).mean())),
     "dpo": ("supervised", 2, lambda: single(dpo_loss)),
     "validation in every step": ("supervised", 24, lambda: with_no_grad_calls(8, 1, 1)),
     "validation by the sample": ("supervised", 40, lambda: with_no_grad_calls(1, 20, 2)),
@@ -182,6 +225,45 @@ def test_real_faults_are_still_found_in_rl(tmp_path, scale, lr, expected):
     torch.manual_seed(0)
     loop = single(lambda model, x: q_loss(model, scale * x), lr=lr)
     assert alarms(train(tmp_path, *loop, 40))[:1] == expected
+
+
+def in_eval_mode():
+    model = nn.Sequential(mlp(4, 8), nn.Dropout(), nn.Linear(8, 2)).eval()
+    optimizer = adam(model)
+    return (
+        model,
+        optimizer,
+        lambda step: update(optimizer, model(torch.randn(32, 4)).square().mean()),
+    )
+
+
+def changing(loss_of):
+    """`loss_of` also gets whether the step is past the 30th."""
+    model = mlp()
+    optimizer = adam(model)
+    return model, optimizer, lambda step: update(optimizer, loss_of(model, step > 30))
+
+
+USUAL_IN_RL = {
+    "wrong_mode": in_eval_mode,
+    "repeated_batch": lambda: changing(
+        lambda m, is_late: m(torch.eye(4) if is_late else torch.randn(4, 4)).square().mean()
+    ),
+    "exploding_gradient": lambda: changing(
+        lambda m, is_late: (1 + 999 * is_late) * (m(torch.randn(32, 4)) - 3).square().mean()
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", USUAL_IN_RL)
+@pytest.mark.one_in(3)
+def test_what_is_usual_in_rl_is_an_alarm_only_elsewhere(tmp_path, kind):
+    torch.manual_seed(0)
+    rules = [rule for rule in vitals.rules.defaults() if rule.kind == kind]
+    run = train(tmp_path, *USUAL_IN_RL[kind](), 70, progress="rl", rules=rules)
+    assert alarms(run) == []
+    elsewhere = vitals.check(run.path, rules=rules, progress="supervised")
+    assert [finding.kind for finding in elsewhere if finding.is_alarm] == [kind]
 
 
 @pytest.mark.slow

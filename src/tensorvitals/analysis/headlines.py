@@ -55,7 +55,7 @@ def _may_be_headline(name: str) -> bool:
         metric_roles.is_learning_rate(name)
         or metric_roles.direction(name) is not None
         or metric_roles.gradient_norm([name]) is not None
-        or name.endswith("margin")  # which shows that a "reward" is a reward model's output
+        or metric_roles.is_of_pairs(name)  # then a "reward" is a reward model's output
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ _MAX_LOADS = 512
 _EPISODE = 8  # calls on one observation, or terms of a loss
 _MAX_OBSERVATIONS = 16  # rows in a call that acts, and such calls in a step
 _BATCH_TO_OBSERVATIONS = 8
+_MAX_SCORES = 2  # that a discriminator gives a sample or a patch
 _ACTING_STEPS = 16
 _MAX_ACTING_PERIOD = 4  # steps
 
@@ -54,11 +56,12 @@ class LoopSigns(StepListener):
         self._loads = 0
         self._batch_size = 0
         self._has_regression = False
-        self._fits_values = False
+        self._value_turns: set[int] = set()  # the turns of a step whose loss fits varied values
         # Of the inspected step `_step`.
         self._step = -1
         self._graphs = 0
         self._called: list[str] = []  # since the last update
+        self._is_wide: dict[str, bool] = {}  # the layer returns more than a score for each sample
         self._turns: dict[int, list[str]] = {}  # the layers called for each optimizer, by its id
         # The recent steps with calls that may act, and how many each had.
         self._acting: dict[int, int] = {}
@@ -67,6 +70,10 @@ class LoopSigns(StepListener):
         if self._inspects(step):
             self._called.append(layer.name)
             self._batch_size = self._rows(inputs)
+
+    def on_forward_end(self, step: Step, output: Any) -> None:
+        if len(self._optimizers) > 1 and self._inspects(step) and self._called:
+            self._is_wide[self._called[-1]] = all(map(_is_wide, tensor_leaves(output)))
 
     def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
         if not self._inspects(step) or self._emitted or self._graphs >= _MAX_GRAPHS_A_STEP:
@@ -82,11 +89,13 @@ class LoopSigns(StepListener):
             return
         self._turns[id(optimizer)] = self._called
         self._called = []
-        turns = list(self._turns.values())
-        # A shared trunk is called in both turns too, but is not the last to be called.
-        shares_head = any(a[-1] in b for a in turns for b in turns if a is not b)
-        if shares_head and len(set().union(*turns)) > 1:
-            self._recorder.after_sync(self._name_shared_head)
+        for (first, a), (second, b) in permutations(enumerate(self._turns.values()), 2):
+            # A shared trunk is called in both turns too, but is not the last to be called.
+            head = a[-1]
+            # Nor is a classifier or a decoder a discriminator, unless one turn calls it more often.
+            is_alike = self._is_wide.get(head) and a.count(head) == b.count(head)
+            if head in b and len({*a, *b}) > 1 and not is_alike:
+                self._recorder.after_sync(self._name_shared_head, first, second)
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         """Count calls on a few observations, in most steps. Validation is rarer, or larger."""
@@ -129,7 +138,9 @@ class LoopSigns(StepListener):
             self._emit("policy_gradient")
             return
         weights = [w for w in map(rl_losses.log_prob_weight, products) if w is not None]
-        if len(weights) < _EPISODE:  # single numbers only scale the terms of a loss
+        # Single numbers only scale the terms of a loss, unless each term has its own call.
+        calls = max(Counter(self._called).values(), default=0)
+        if min(len(weights), calls) < _EPISODE:
             weights = [w for w in weights if w.numel() > 1 and w.is_floating_point()][:1]
         if not weights or self._reads >= _MAX_READS:
             return
@@ -138,7 +149,7 @@ class LoopSigns(StepListener):
         low, high = values.aminmax()
         # Masks and sample weights are never negative. Returns without a baseline may not be either.
         is_policy = (low < 0) & (high > 0)
-        if self._batch_size == 1 and max(Counter(self._called).values(), default=0) >= _EPISODE:
+        if self._batch_size == 1 and calls >= _EPISODE:
             is_policy |= _is_varied(values)
         self._recorder.after_sync(self._confirm_policy, self._recorder.backend.number(is_policy))
 
@@ -152,17 +163,19 @@ class LoopSigns(StepListener):
         if (targets := rl_losses.scalar_targets(regressions[0])) is not None:
             self._reads += 1
             is_varied = self._recorder.backend.number(_is_varied(targets))
-            self._recorder.after_sync(self._confirm_values, is_varied)
+            self._recorder.after_sync(self._confirm_values, len(self._turns), is_varied)
 
     def _confirm_policy(self, is_policy: Number) -> None:
         if float(is_policy):
             self._emit("policy_gradient")
 
-    def _confirm_values(self, is_varied: Number) -> None:
-        self._fits_values |= bool(float(is_varied))
+    def _confirm_values(self, turn: int, is_varied: Number) -> None:
+        if float(is_varied):
+            self._value_turns.add(turn)
 
-    def _name_shared_head(self) -> None:
-        self._emit("critic" if self._fits_values else "discriminator")
+    def _name_shared_head(self, *turns: int) -> None:
+        if not self._value_turns.issuperset(turns):  # or both only fit their labels
+            self._emit("critic" if self._value_turns else "discriminator")
 
     def _rows(self, inputs: Any) -> int:
         """Return the batch size. A vector is taken for a single observation."""
@@ -182,6 +195,10 @@ def _is_varied(values: Tensor) -> Tensor:
     """Return whether there are more than two distinct values."""
     low, high = values.aminmax()
     return ((values > low) & (values < high)).any()
+
+
+def _is_wide(output: Tensor) -> bool:
+    return not output.is_nested and output.dim() > 1 and min(output.shape[1:]) > _MAX_SCORES
 
 
 def _address(tensor: Any) -> int:

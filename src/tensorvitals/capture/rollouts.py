@@ -1,5 +1,6 @@
 """Tells rollouts from validation, by the calls without gradients that come between steps."""
 
+from collections.abc import Callable
 from collections.abc import Set as AbstractSet
 from typing import Any
 
@@ -54,7 +55,8 @@ class WaitCalls:
 class RolloutFinder:
     """Assigns phases to the parts of a wait that has calls without gradients."""
 
-    def __init__(self, batch_sizes: AbstractSet[int]) -> None:
+    def __init__(self, batch_sizes: AbstractSet[int], is_rl: Callable[[], bool]) -> None:
+        self._is_rl = is_rl
         self._batch_sizes = batch_sizes  # of the training
         self._last_steps: dict[tuple[Any, ...], int] = {}  # in which each kind of wait came
 
@@ -71,13 +73,15 @@ class RolloutFinder:
         is_regular = period <= _MAX_PERIOD
         if calls.generates:
             return (BETWEEN, ROLLOUT, ROLLOUT) if calls.in_train_mode or is_regular else None
+        # Validation also makes many calls now and then, so only RL tells the two apart.
+        is_episode = is_many and not has_loader and self._is_rl()
         # A policy acts on fewer observations than it trains on, and no loader brings them.
         is_small = 0 < calls.rows < min(self._batch_sizes, default=0)
-        if is_small and not (has_loader or calls.has_tokens) and (is_many or period <= 1):
+        if is_small and not (has_loader or calls.has_tokens) and (is_episode or period <= 1):
             return ROLLOUT, ROLLOUT, ROLLOUT
         if period <= 1 and calls.count > _MAX_TEACHER_CALLS:
             return (BETWEEN, ROLLOUT, ROLLOUT) if calls.in_train_mode or not has_loader else None
-        if is_regular and is_many and calls.in_train_mode and not has_loader:
+        if is_regular and is_episode and calls.in_train_mode:
             return BETWEEN, ROLLOUT, ROLLOUT
         if period > 1:
             return None

@@ -64,7 +64,7 @@ class StepTimer(StepListener):
         has_cached_loss: Callable[[], bool],
     ) -> None:
         self._passes = passes
-        self._rollouts = RolloutFinder(batch_sizes)
+        self._rollouts = RolloutFinder(batch_sizes, recorder.sink.is_rl)
         self._has_cached_loss = has_cached_loss
         sink = recorder.sink
         self._sink = sink

@@ -62,6 +62,11 @@ _REWARDS = _sets(
     "episode rewards, episode returns, env runners episode return, total reward, reward total, "
     "rewards, return, eprewmean, episode reward 1 0"  # the last is "mean 100 episode reward"
 )
+(_EPISODE_WORDS,) = _sets("ep episode episodic eprewmean")
+_OF_PAIRS = _sets(
+    "chosen reward, chosen rewards, chosen logps, chosen score, rejected reward, rejected rewards, "
+    "reward margin, rewards margins, reward diff, reward gap"
+)
 _ENTROPIES = _sets("entropy, dist entropy, entropy loss")
 _UPDATE_KLS = _sets("approx kl, approxkl, ppo kl, old approx kl")
 _REFERENCE_KLS = _sets("kl, kl loss, reward kl penalty, kl div, kl divergence, ref kl")
@@ -140,6 +145,12 @@ def is_reward(metric: str) -> bool:
     return _own_words(metric) - _FILLER_WORDS in _REWARDS
 
 
+def is_of_pairs(metric: str) -> bool:
+    """Return whether it compares a chosen answer with a rejected one, as in DPO."""
+    words = words_of(metric)
+    return _own_words(metric) == {"margin"} or any(words >= pair for pair in _OF_PAIRS)
+
+
 def _cached(pick: Callable[[tuple[str, ...]], _T]) -> Callable[[Iterable[str]], _T]:
     cached = functools.lru_cache(maxsize=256)(pick)
     return functools.wraps(pick)(lambda names: cached(tuple(names)))
@@ -199,8 +210,8 @@ def validation_metric(names: tuple[str, ...]) -> Signed | None:
 @_cached
 def reward(names: tuple[str, ...]) -> str | None:
     """Return the reward of the training's rollouts, or else that of the evaluations."""
-    if any("chosen" in name or name.rpartition("/")[2] == "margin" for name in names):
-        return None  # the data is pairs of answers, and the reward is the model's own output
+    if any(map(is_of_pairs, names)):  # the reward is then the model's own output
+        names = tuple(name for name in names if words_of(name) & _EPISODE_WORDS)
     evaluated = sorted(name for name in names if is_validation(name) and is_reward(name))
     return _pick(names, _REWARDS) or next(iter(evaluated), None)
 
@@ -257,13 +268,19 @@ def learning_rate(names: tuple[str, ...]) -> str | None:
 @_cached
 def rl_metric(names: tuple[str, ...]) -> str | None:
     """Return a metric that only reinforcement learning logs."""
-    roles = _UPDATE_KLS + _CLIP_FRACTIONS + _ZERO_ADVANTAGES + _OFF_POLICY + _POLICY_LOSSES
+    roles = _UPDATE_KLS + _ZERO_ADVANTAGES + _OFF_POLICY + _POLICY_LOSSES
     losses = [name for name in names if is_loss(name)]
     of_policy = [name for name in losses if words_of(name) & {"actor", "policy"}]
     has_critic = any(words_of(name) & {"critic", "value"} for name in losses)
-    return (
-        reward(names) or _pick(names, roles) or (of_policy[0] if of_policy and has_critic else None)
-    )
+    sure = _pick(names, roles) or (of_policy[0] if of_policy and has_critic else None)
+    rewarded = reward(names)
+    # Supervised runs log such names too: a reward model's output, or a portfolio's return.
+    if rewarded and not sure and words_of(rewarded).isdisjoint(_EPISODE_WORDS):
+        is_return = "return" in words_of(rewarded)
+        has_accuracy = any(_task_word(name) in ("acc", "accuracy") for name in names)
+        if validation_losses(names) or (is_return and has_accuracy):
+            return None
+    return rewarded or sure
 
 
 @_cached

@@ -158,6 +158,9 @@ class RecordDispatcher:
             if self.writer_pool.are_open:
                 self.writer_pool.send(record)
 
+    def is_rl(self) -> bool:
+        return self.progress.is_rl
+
     def add_system_metrics(self, values: dict[str, float]) -> None:
         """Add system metrics. They do not count as progress, and no rule reads them."""
         record = MetricsRecord(self.step, time.time(), tuple(values), tuple(values.values()))

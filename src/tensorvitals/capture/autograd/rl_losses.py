@@ -1,4 +1,4 @@
-"""Recognises the losses of reinforcement learning at the top of an autograd graph."""
+"""Recognizes the losses of reinforcement learning at the top of an autograd graph."""
 
 import math
 
@@ -15,12 +15,12 @@ from tensorvitals.capture.autograd.walk import (
     walk,
 )
 from tensorvitals.torch_internals import result_shape
+from tensorvitals.torch_internals.saved import saved_setting
 
 _LINEAR = RESHAPING | {"Add", "Cat", "Div", "Mean", "Mul", "Neg", "Stack", "Sub", "Sum"}
 _ABOVE_A_TERM = _LINEAR | {"MaskedSelect", "Max", "Maximum", "Min", "Minimum", "Where"}
 _ABOVE_A_LOG = _LINEAR | {"Exp", "Gather", "Where"}
-# A Gaussian's log-probability has a square.
-_LOGS = {"BinaryCrossEntropyWithLogits", "Log", "LogSoftmax", "Logsumexp", "NllLoss", "Pow"}
+_LOGS = {"BinaryCrossEntropyWithLogits", "Log", "LogSoftmax", "Logsumexp", "NllLoss"}
 _REGRESSIONS = {"HuberLoss", "MseLoss", "SmoothL1Loss"}
 _MAX_NODES = 4096  # REINFORCE has a term for each step of an episode
 _MAX_PRODUCTS = 16
@@ -45,7 +45,14 @@ def is_clipped_ratio(product: Node) -> bool:
 def log_prob_weight(product: Node) -> Tensor | None:
     """Return the constant factor of a product whose other factor is a log-probability."""
     below = walk(operands(product), _NEAR_A_PRODUCT, lambda node: builtin_op(node) in _ABOVE_A_LOG)
-    return constant_factor(product) if any(builtin_op(node) in _LOGS for node in below) else None
+    return constant_factor(product) if any(map(_is_log, below)) else None
+
+
+def _is_log(node: Node) -> bool:
+    """A Gaussian's log-probability has a square. Other powers may normalize an embedding."""
+    if builtin_op(node) == "Pow":
+        return bool(node.name() == "PowBackward0" and saved_setting(node, "exponent") == 2)
+    return builtin_op(node) in _LOGS
 
 
 def regressions(roots: list[Node]) -> list[Node]:

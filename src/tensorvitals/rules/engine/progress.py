@@ -83,6 +83,7 @@ class Progress:
     def notice(self, fact: Fact) -> None:
         if fact.kind == LOOP_SIGN:
             self._signs.add(fact.data["sign"])
+            self.measure = choose_measure(self._request, self.names, self._signs)
         elif fact.kind == WEIGHTS_COPIED:
             self._copies.append(fact.step)
 
