@@ -35,6 +35,8 @@ def test_the_report_has_the_reward_the_validation_metric_the_rate_and_the_norm(t
         ("NVIDIA A100-SXM4-80GB", 78e12, 0.5),
         ("NVIDIA A100-SXM4-80GB", None, None),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", 1e12, None),
+        ("NVIDIA GB200", 625e12, 0.5),
+        ("NVIDIA L40", 45.25e12, 0.5),
         (None, 1e12, None),
     ],
 )
@@ -119,3 +121,27 @@ def test_outputs_that_the_loss_does_not_use_are_not_pointed_to(tmp_path, is_retu
 )
 def test_a_shortened_name_keeps_its_numbers(name, short):
     assert short_name(name, 36) == short
+
+
+def test_an_unused_pooler_is_not_listed_as_uncovered(tmp_path):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Linear(4, 4)
+            self.pooler = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+            self.idle = nn.Linear(4, 4)
+
+        def forward(self, x):
+            hidden = self.body(x)
+            return hidden, self.pooler(hidden)
+
+    model = Encoder()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False, system=False):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4))[0].square().mean().backward()
+            optimizer.step()
+    listed = {name for gap in build_report(tmp_path).uncovered for name in gap.names}
+    assert "idle" in listed
+    assert not [name for name in listed if "pooler" in name]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorvitals.analysis.findings import compare_ranks, rules_of, run_rules_on_rank
+from tensorvitals.analysis.findings import compare_ranks, findings_of, rules_of, run_rules_on_rank
 from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.progress import request_of
 from tensorvitals.core.errors import UsageError
@@ -78,6 +78,11 @@ def check_reader(
             [*dedupe_across_ranks(found, reader), *compare_ranks(reader, chosen, None)]
         )
     return ranked(found)
+
+
+def findings_under(reader: RunSource, progress: str | None) -> list[Finding]:
+    """Return the run's findings or, given a measure of progress, those of a new check."""
+    return findings_of(reader) if progress is None else check_reader(reader, None, progress)
 
 
 def watchpoints_of(reader: RunSource) -> list[Rule]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensorvitals.analysis.check import check_reader
+from tensorvitals.analysis.check import findings_under
 from tensorvitals.analysis.checklist import Check, checklist
-from tensorvitals.analysis.findings import findings_of, rules_of
+from tensorvitals.analysis.findings import rules_of
 from tensorvitals.analysis.headlines import Headline, summarize_headlines
 from tensorvitals.analysis.judged import judged_metrics
 from tensorvitals.analysis.losses import Loss, summarize_losses
@@ -17,6 +17,7 @@ from tensorvitals.analysis.overhead import Overhead, overhead
 from tensorvitals.analysis.performance.steps import StepBreakdown, latest_breakdown
 from tensorvitals.analysis.progress import measure_of, request_of
 from tensorvitals.analysis.throughput import Throughput, throughput
+from tensorvitals.analysis.unused_layers import unused_layers
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.progress import Measure
 from tensorvitals.core.records import SAMPLED_LAYERS
@@ -96,7 +97,7 @@ def build_report(path: Path | RunSource, progress: str | None = None) -> Report:
     # The report lists damaged files, so do not warn about them too.
     reader = open_reader(path, warn=False)
     status = reader.run_status()
-    findings = findings_of(reader) if progress is None else check_reader(reader, None, progress)
+    findings = findings_under(reader, progress)
     ranks = reader.ranks()
     rank = next((f.rank for f in findings if f.is_alarm and f.rank in ranks), min(ranks, default=0))
     # The stages of a pipeline may use the same names for different layers.
@@ -166,8 +167,12 @@ def _failed_ranks(reader: RunSource, attempts: list[layout.Attempt]) -> list[Fai
 
 def _uncovered(reader: RunSource, progress: str | None) -> list[CoverageGap]:
     by_reason = defaultdict(list)
-    for gap in coverage_gaps(reader):
-        by_reason[gap["reason"]].append(gap)
+    gaps = coverage_gaps(reader)
+    # These have no gradient to record. If they should have one, `no_gradient` says so.
+    unused = unused_layers(reader, [gap["name"] for gap in gaps if gap["signal"] == "output_grad"])
+    for gap in gaps:
+        if gap["signal"] != "output_grad" or gap["name"] not in unused:
+            by_reason[gap["reason"]].append(gap)
     groups = []
     for reason, gaps in by_reason.items():
         names, signals = (list(dict.fromkeys(g[key] for g in gaps)) for key in ("name", "signal"))

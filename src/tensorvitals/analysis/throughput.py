@@ -10,19 +10,26 @@ from tensorvitals.distributed.placements import Placements
 from tensorvitals.store import RunSource
 
 # The makers' figures for dense 16-bit matrix products, in TFLOP/s, by a pattern of the name.
+# torchtitan's `get_peak_flops` and Lightning's `throughput.py` link to most data sheets.
 _PEAKS = {
     r"MIG|Laptop": None,
     r"H[12]00 NVL": 835,
     r"H100 PCIe": 756,
     r"\b(H100|G?H200)\b": 989,
-    r"\bB200\b": 2250,
+    r"\bH20\b": 148,
+    r"\bGB[23]00\b": 2500,
+    r"\bB[23]00\b": 2250,
     r"\bA100\b": 312,
     r"\bL40S\b": 362,
+    r"\bL40\b": 181,
     r"\bL4\b": 121,
     r"\bA10\b": 125,
     r"V100-SXM": 125,
+    r"V100-PCIE": 112,
     r"\bT4\b": 65,
-    r"MI300X": 1307,
+    r"MI3(00|25)X": 1300,
+    r"MI350X": 2300,
+    r"MI355X": 2500,
 }
 
 

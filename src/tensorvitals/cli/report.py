@@ -34,9 +34,7 @@ def report(
     from tensorvitals.analysis.report import build_report
     from tensorvitals.cli.render.report import render
 
-    if html is not None and progress is not None:
-        raise UsageError("--html shows the run as it was recorded. Leave out --progress.")
-    is_private = html is not None and _write_html(path, html)
+    is_private = html is not None and _write_html(path, html, progress)
     if as_json:
         output.print_json(build_report(path, progress))
     elif html is not None:
@@ -48,7 +46,7 @@ def report(
         output.print_lines(render(build_report(path, progress), output.new_console()))
 
 
-def _write_html(path: Path, file: Path) -> bool:
+def _write_html(path: Path, file: Path, progress: str | None) -> bool:
     """Return whether the file holds training data, and so is private."""
     from tensorvitals.analysis.exporters.files import new_file
     from tensorvitals.analysis.open_path import open_reader
@@ -64,7 +62,7 @@ def _write_html(path: Path, file: Path) -> bool:
             "The call is: tensorvitals report RUN --html report.html"
         )
     reader = open_reader(path, warn=False)
-    page = static_report.render(reader)
+    page = static_report.render(reader, progress)
     is_private = static_report.holds_training_data(reader)
     with new_file(file, force=True, private=is_private) as staging:
         staging.write_bytes(page.encode(errors="backslashreplace"))

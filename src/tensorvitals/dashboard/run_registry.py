@@ -23,6 +23,8 @@ class UnknownRunError(ReadError):
 class RunRegistry:
     """Looks up runs by name. A name from a request is never used as a path."""
 
+    progress: str | None = None  # if set, runs are checked again with this measure
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, RunEntry] = {}

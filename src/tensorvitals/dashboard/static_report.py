@@ -14,6 +14,7 @@ from tensorvitals.core.errors import Error
 from tensorvitals.core.records import PRIVATE_MEDIA_KINDS
 from tensorvitals.core.utils import strict_json
 from tensorvitals.dashboard import api, assets
+from tensorvitals.dashboard.api import overview
 from tensorvitals.dashboard.request import ApiRequest, OfflineRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
 from tensorvitals.store import RunSource
@@ -28,8 +29,9 @@ _POLICY = (
 class _SingleRunRegistry(RunRegistry):
     """Serves one run. The user chose it by path, so its links may lead anywhere."""
 
-    def __init__(self, reader: RunSource) -> None:
+    def __init__(self, reader: RunSource, progress: str | None) -> None:
         super().__init__(reader.path)
+        self.progress = progress
         self._reader = reader
 
     def stamp(self, name: str) -> str:
@@ -44,11 +46,11 @@ def holds_training_data(reader: RunSource) -> bool:
     return any(item.kind in PRIVATE_MEDIA_KINDS for item in reader.media())
 
 
-def render(path: Path | RunSource) -> str:
+def render(path: Path | RunSource, progress: str | None = None) -> str:
     """Return a run's overview, layer map and metrics as HTML that needs no other file."""
     reader = open_reader(path, warn=False)
     name = str(reader.manifest()["name"])
-    answers = strict_json.dumps(list(_answers(reader, name))).replace("<", "\\u003c")
+    answers = strict_json.dumps(list(_answers(reader, name, progress))).replace("<", "\\u003c")
     imports = strict_json.dumps({"imports": dict(_modules())})
     digest = base64.b64encode(hashlib.sha256(imports.encode()).digest()).decode()
     start = 'globalThis.ANSWERS = JSON.parse(document.getElementById("answers").textContent);'
@@ -71,12 +73,13 @@ def render(path: Path | RunSource) -> str:
 """
 
 
-def _answers(reader: RunSource, name: str) -> Iterator[dict[str, Any]]:
-    registry = _SingleRunRegistry(reader)
+def _answers(reader: RunSource, name: str, progress: str | None) -> Iterator[dict[str, Any]]:
+    registry = _SingleRunRegistry(reader, progress)
     yield {"route": "runs/names", "asked": {}, "answer": {"names": [name]}}
     last: list[OfflineRequest] = [("runs/pulse", {})]  # reports damage that the others found
     listed = (one for name in api.OFFLINE for one in api.module(name).offline(reader))
-    for route, parameters in [*listed, *last]:
+    evidence = overview.offline_evidence(ApiRequest(registry, [("run", name)]))
+    for route, parameters in [*listed, *evidence, *last]:
         asked = {key: str(value) for key, value in parameters.items() if value is not None}
         try:
             answer = api.all_routes()[route](ApiRequest(registry, [("run", name), *asked.items()]))

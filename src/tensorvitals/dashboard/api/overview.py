@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tensorvitals.analysis.evidence import Evidence, evidence_for
-from tensorvitals.analysis.findings import findings_of
 from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
@@ -14,7 +13,7 @@ _OFFLINE_FINDINGS = 20
 
 
 def report(request: ApiRequest) -> Report:
-    return build_report(request.reader())
+    return build_report(request.reader(), request.registry.progress)
 
 
 def evidence(request: ApiRequest) -> Evidence | None:
@@ -27,7 +26,10 @@ def evidence(request: ApiRequest) -> Evidence | None:
 
 def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "overview/report", {}
-    for finding in findings_of(reader)[:_OFFLINE_FINDINGS]:
+
+
+def offline_evidence(request: ApiRequest) -> Iterator[OfflineRequest]:
+    for finding in findings_for(request)[:_OFFLINE_FINDINGS]:
         yield "overview/evidence", _identity(finding)
 
 
