@@ -7,6 +7,8 @@ import pytest
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
+from tensorvitals.dashboard import static_report
+from tensorvitals.rules.engine.runner import RuleRunner
 
 N = 120
 T = np.arange(N)
@@ -54,6 +56,14 @@ FAULTS = {
         "entropy_collapse",
         {"rollout/ep_rew_mean": 9 + noise(0.3), "train/entropy_loss": -0.69 * np.exp(-T / 5)},
     ),
+    "entropy of continuous actions": (
+        "entropy_collapse",
+        {"rollout/ep_rew_mean": -1200 + noise(30), "train/entropy_loss": -1.42 + T / 25},
+    ),
+    "from solved to random": (
+        "reward_collapse",
+        {"rollout/ep_rew_mean": after(70, 10 + noise(0.5), np.minimum(20 + 30 * T, 500))},
+    ),
     "update KL": (
         "kl_runaway",
         {"charts/episodic_return": RISING, "losses/approx_kl": after(80, 0.9, 0.01 + noise(0.001))},
@@ -99,6 +109,33 @@ HEALTHY = {
     },
     "KL grows from zero": {"reward": RISING + noise(0.1), "kl": 20 * (T / N) ** 2},
     "rare large updates": {"reward": FLAT + noise(0.05), "approx_kl": 0.01 + (T % 10 == 3)},
+    "KL grows once the reward does": {
+        "reward": 0.05 + 0.8 / (1 + np.exp((85 - T) / 5)) + noise(0.02),
+        "kl": 0.002 + 3 / (1 + np.exp((85 - T) / 5)),
+    },
+    "continuous actions get precise": {
+        "rollout/ep_rew_mean": 3000 + noise(100),
+        "train/entropy_loss": -8.5 + T / 10,
+    },
+    "entropy nears 0 on its way down": {
+        "charts/episodic_return": 3000 + noise(100),
+        "losses/entropy": 1.42 * np.sqrt(1 - T / N) * (1 - T / N),
+    },
+    "SAC": {
+        "rollout/ep_rew_mean": rolling(1200 * RISING - 1300 + noise(200), 25),
+        "train/actor_loss": 80 * np.sin(T / 40) + noise(2),
+        "train/critic_loss": np.exp(noise(1.5)),
+        "train/ent_coef": np.exp(-T / 20),
+        "train/ent_coef_loss": noise(1),
+    },
+    "verl": {
+        "critic/rewards/mean": 0.3 + RISING / 2 + noise(0.03),
+        "actor/entropy": 0.5 * np.exp(-T / 30),
+        "actor/kl_loss": 1e-9 + 1e-5 * T**2,
+        "actor/ppo_kl": noise(1e-4),
+        "actor/pg_loss": noise(0.02),
+        "actor/pg_clipfrac": abs(noise(0.002)),
+    },
     "one KL spike": {"reward": RISING, "kl": np.where(T == 60, 500, 0.01)},
     "GRPO's loss": {"reward": RISING + noise(0.05), "loss": after(60, 1e-4, 1e-9 + 0 * FLAT)},
     "a VAE": {"loss": 2 - T / N, "kl": 0.02 + 1e-4 * np.exp(T / 8), "entropy": np.exp(-T / 5)},
@@ -118,6 +155,26 @@ def test_healthy_rl_has_no_finding(judge, name, stride):
     assert judge({key: curve * 1.0 for key, curve in HEALTHY[name].items()}, stride) == []
 
 
+EPISODES = {
+    "self-play": lambda random, count: random.choice([-1, 1], count),
+    "rare successes": lambda random, count: random.random(count) < 0.03,
+}
+
+
+@pytest.mark.parametrize(("width", "stride"), [(100, 1), (100, 4), (100, 20), (20, 1)])
+@pytest.mark.parametrize("episodes", EPISODES)
+def test_a_running_mean_of_an_unchanging_policy_is_no_collapse(episodes, width, stride):
+    found = []
+    for seed in range(15):
+        rewards = EPISODES[episodes](np.random.default_rng(seed), N * stride)
+        runner = RuleRunner([vitals.rules.RewardCollapse()], [], found.append)
+        for at in range(N):
+            mean = rewards[: (at + 1) * stride][-width:].mean()
+            runner.add_metric(at, "rollout/ep_rew_mean", mean)
+            runner.step_ends(at, is_last=at == N - 1)
+    assert not [finding for finding in found if finding.is_alarm]
+
+
 def test_a_collapse_that_passes_becomes_a_note(judge):
     reward = np.where((T > 40) & (T < 90), 0, np.minimum(T / 30, 1)) + noise(0.03)
     assert judge({"reward": reward}, 10) == [("reward_collapse", "note")]
@@ -132,6 +189,16 @@ def test_a_named_measure_is_stored_and_judged_in_its_direction(judge):
     assert vitals.check(judge.path, progress="supervised") == []
     with pytest.raises(vitals.UsageError, match="It has regret"):
         vitals.check(judge.path, progress="reward")
+
+
+def test_the_html_report_follows_a_named_measure(judge):
+    assert judge({"regret": after(70, 1, 1 - RISING) + noise(0.02)}) == []
+    assert '"overview/evidence"' not in static_report.render(judge.path)
+    page = static_report.render(judge.path, "rl:regret:min")
+    assert "The reward has collapsed" in page
+    assert '"overview/evidence"' in page
+    with pytest.raises(vitals.UsageError, match="It has regret"):
+        static_report.render(judge.path, "reward")
 
 
 @pytest.mark.parametrize("progress", ["", "regret", ":max", "rl:", 3])

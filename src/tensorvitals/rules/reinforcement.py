@@ -1,6 +1,7 @@
 """Judges reinforcement learning by the metrics that it logs. This needs no model."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from tensorvitals.rules.engine.score_trend import Collapse
 
 _MAX_COLLAPSES = 5
 _MIN_HISTORY = 5  # values that show the usual level
+_ROUNDING = 1e-3
+_SOLVED = 0.9  # of a reward between 0 and 1
 _KL_GROWTH = 30  # times the usual level
 _REFERENCE_KL = 1.0  # nats; less is a small change, however fast it came
 _CLIP_GROWTH = 0.35  # over the usual fraction
@@ -27,8 +30,8 @@ class RewardCollapse(Rule):
 
     It is an alarm once that has lasted a quarter as long as the run before it, or 200 values.
     Q-learning and SAC often dip and recover, so there it must last as long as the run before it. At
-    the end of the run half of that is enough, and less is a note. If the reward recovers, the
-    finding becomes a note.
+    the end of the run half of that is enough, and less is a note. So is a fall that a running mean
+    might make by chance. If the reward recovers, the finding becomes a note.
     """
 
     kind = "reward_collapse"
@@ -74,7 +77,8 @@ class EntropyCollapse(Rule):
     """Reports a policy that has become nearly deterministic without having learned the task.
 
     Entropy also falls as a task is solved, so the finding is withdrawn if the reward improves. If
-    no reward is logged, it is a note.
+    no reward is logged, or it is near 1, it is a note. The entropy of continuous actions may be
+    negative, and must fall under minus its highest value.
 
     Args:
         share: The limit for the entropy, as a fraction of its highest value.
@@ -104,20 +108,29 @@ class EntropyCollapse(Rule):
             return
         values = history.values * metric.sign
         peak = values.max()
-        begins = int(np.flatnonzero(values >= min(self.share * peak, peak))[-1]) + 1
+        limit = self.share * peak
+        # The entropy of continuous actions passes 0 at an ordinary standard deviation.
+        is_continuous = values.min() < -_ROUNDING * peak
+        if is_continuous:
+            limit = min(-peak, peak + math.log(self.share))
+        begins = int(np.flatnonzero(values >= min(limit, peak))[-1]) + 1
+        # Until it levels off, it may only be on its way to such values.
+        approach = begins - int(np.flatnonzero(values[:begins] >= min(3 * limit, peak))[-1]) - 1
+        needed = self.evaluations if is_continuous else max(self.evaluations, approach)
         # A reward that had improved before it collapsed has its own finding.
         score = progress.score
         was_solved = score.collapse is not None and score.collapse.has_gained
-        if peak <= 0 or len(values) - begins < self.evaluations or was_solved:
+        if peak <= 0 or len(values) - begins < needed or was_solved:
             return
         since = int(history.steps[begins])
+        may_be_solved = _SOLVED <= score.level <= score.peak <= 1
         self._reported = self.finding(
-            severity="warning" if score.metric else "note",
+            severity="warning" if score.metric and not may_be_solved else "note",
             step=since,
             where="",
             message=f"The policy's entropy has collapsed, from step {since}\n"
             f"By {history.name} it fell from {peak:.3g} to {values[-1] + 0.0:.3g} (limit "
-            f"{self.share:.0%} of that). {_about_reward(progress)}",
+            f"{limit:.3g}). {_about_reward(progress)}",
             advice="the policy has stopped exploring. Lower the learning rate or add an entropy "
             "bonus, and check the bonus's sign and the scale of the advantages.",
         )
@@ -135,8 +148,8 @@ class KlRunaway(Rule):
     """Reports a policy that changes too fast, by its KL divergence or its clip fraction.
 
     A high level is a fault only if the reward is not improving. A rise far over the run's usual
-    level always is: 30 times for a KL divergence, and by 0.35 for the clip fraction. The divergence
-    from a reference policy has only that test, and must also pass 1.
+    level is one unless the reward has risen with it: 30 times for a KL divergence, and by 0.35 for
+    the clip fraction. The divergence from a reference policy has only that test, and must pass 1.
 
     Args:
         kl: The limit for the KL divergence between the policy before an update and after it.
@@ -181,8 +194,11 @@ class KlRunaway(Rule):
     ) -> Finding | None:
         values = history.values
         count = self.evaluations
-        if values[-added - count :].max() <= min(self._limit(role, 0.0)):
+        is_high = values[-added - count :] > min(self._limit(role, 0.0))
+        if not is_high.any():
             return None  # the common case
+        if progress.score.has_improved_since(history.steps[-added - count :][is_high][0]):
+            return None  # the usual level is that of a policy that had not begun to learn
         for begins in range(max(len(values) - added - count + 1, 0), len(values) - count + 1):
             window = values[begins : begins + count]
             usual = float(np.median(values[:begins])) if begins >= _MIN_HISTORY else np.inf

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorvitals.core.metric_roles import Signed
+from tensorvitals.rules.engine.fall_evidence import FallEvidence, noise
 from tensorvitals.rules.engine.metric_history import MetricHistory
 
 if TYPE_CHECKING:
@@ -19,9 +20,6 @@ _MAX_WAIT = 200  # values, for a patience of under 1
 _GAIN_SIGMAS = 4
 _DROP_SIGMAS = 5
 _GOOD_START = 0.1  # less may be the mean of a few lucky successes
-_WALK_SIGMAS = 3
-_STEADY = 6  # a level is steady if it is this many times its changes
-_INDEPENDENT = -0.3  # consecutive changes have a correlation of -0.5 under independent noise
 _LEAST_GAIN = 0.1  # of the score's size
 _LOST = 0.75  # of the gain, or of a good start
 # The gain from which losing it is a collapse, as a fraction of the score's size.
@@ -40,6 +38,7 @@ class Collapse(NamedTuple):
     peak_step: int
     level: float
     has_gained: bool  # the peak was far above the start
+    is_certain: bool  # a running mean would not wander so far by chance
 
 
 class ScoreTrend:
@@ -78,10 +77,20 @@ class ScoreTrend:
             self.is_at_best = self.has_improved and bool(has_kept)
 
     def is_lasting(self, patience: float) -> bool:
-        """Return whether a collapse has lasted `patience` times the steps before it, or long."""
+        """Return whether a certain collapse has lasted `patience` times the run before, or long."""
         collapse = self.collapse
-        return collapse is not None and (
-            collapse.duration >= patience or (patience < 1 and collapse.values >= _MAX_WAIT)
+        if collapse is None or not collapse.is_certain:
+            return False
+        return collapse.duration >= patience or (patience < 1 and collapse.values >= _MAX_WAIT)
+
+    def has_improved_since(self, step: float) -> bool:
+        """Return whether nearly all of the gain is over the usual level before `step`."""
+        if self.metric is None or not self.has_improved:
+            return False
+        before = self.history.values[self.history.steps < step] * self.metric.sign
+        first = before[: max(len(before) // 10, _MIN_WINDOW)]
+        return not len(before) or bool(
+            self.level - np.median(before) >= _LOST * (self.level - first.mean()) > 0
         )
 
     def _find_collapse(
@@ -104,15 +113,27 @@ class ScoreTrend:
         low = values[begins:]
         if min(len(low), begins) < _MIN_COLLAPSED or not _is_clear(values, begins, width):
             return None
-        best = int(means.argmax())
-        falls = int(np.flatnonzero(means >= peak - (peak - limit) / 4)[-1]) + 1
-        if _may_be_chance(values[: max(falls, _MIN_COLLAPSED)], best + width, has_gained):
+        high = peak - (peak - limit) / 4
+        near = int(np.flatnonzero(means >= high)[-1])
+        falls = min(
+            near + int(np.flatnonzero(values[near : near + width] >= high).max(initial=0)) + 1,
+            begins,
+        )
+        evidence = FallEvidence(values, falls, begins, peak)
+        if not evidence.is_likely:
             return None
         steps = self.history.steps
         duration = (steps[-1] - steps[begins]) / max(steps[begins] - steps[0], 1)
-        peak_step = int(steps[best + width // 2])
-        level = float(low.mean())
-        return Collapse(int(steps[begins]), len(low), duration, peak, peak_step, level, has_gained)
+        return Collapse(
+            since=int(steps[begins]),
+            values=len(low),
+            duration=duration,
+            peak=peak,
+            peak_step=int(steps[means.argmax() + width // 2]),
+            level=float(low.mean()),
+            has_gained=has_gained,
+            is_certain=evidence.is_certain,
+        )
 
 
 def _is_clear(values: NDArray[np.float64], begins: int, width: int) -> bool:
@@ -125,28 +146,10 @@ def _is_clear(values: NDArray[np.float64], begins: int, width: int) -> bool:
     low = values[begins:]
     period = max(begins // 4, width)
     drop = _means(before, period).max() - low.mean()
-    error = max(_noise(before), _noise(low)) * math.sqrt(1 / period + 1 / len(low))
+    error = max(noise(before), noise(low)) * math.sqrt(1 / period + 1 / len(low))
     lag = max(begins // 6, 1)
-    wander = max(_noise(_means(part, lag), lag) for part in (before, low))
+    wander = max(noise(_means(part, lag), lag) for part in (before, low))
     return bool(drop >= _DROP_SIGMAS * max(error, wander))
-
-
-def _may_be_chance(before: NDArray[np.float64], peak_at: int, has_gained: bool) -> bool:
-    """Return whether the high level may be a lucky stretch of a running mean.
-
-    Such a mean moves like a random walk, so its gain must be more than its steps would give by
-    chance, or be held steadily.
-    """
-    changes = np.diff(before)
-    centered = changes - changes.mean()
-    if centered[1:] @ centered[:-1] < _INDEPENDENT * (centered @ centered) or not changes.any():
-        return False
-    held = before[len(before) // 2 :]
-    gain = held.mean() - before[0] * has_gained
-    usual_change = math.sqrt(np.square(changes[changes != 0]).mean())
-    is_steady = len(held) >= _MIN_COLLAPSED and gain > _STEADY * max(held.std(), usual_change)
-    rise = changes[:peak_at]
-    return not (is_steady or rise.sum() > _WALK_SIGMAS * np.linalg.norm(rise))
 
 
 def _means(values: NDArray[np.float64], width: int) -> NDArray[np.float64]:
@@ -159,14 +162,8 @@ def _has_improved(values: NDArray[np.float64]) -> bool:
     late = values[-max(len(values) // 3, 1) :]
     for count in {max(len(values) // parts, 1) for parts in (3, 10, 50)}:
         first = values[:count].mean()
-        error = _noise(values) * math.sqrt(1 / count + 1 / len(late))
+        error = noise(values) * math.sqrt(1 / count + 1 / len(late))
         least = max(_GAIN_SIGMAS * error, _LEAST_GAIN * min(abs(first), abs(late.mean())))
         if late.mean() - first > least:
             return True
     return False
-
-
-def _noise(values: NDArray[np.float64], lag: int = 1) -> float:
-    """Return the standard deviation around the trend, from values that are `lag` apart."""
-    bends = values[2 * lag :] - 2 * values[lag:-lag] + values[: -2 * lag]
-    return math.sqrt(np.square(bends).mean() / 6) if len(bends) else 0.0
