@@ -347,6 +347,7 @@ def test_secrets_do_not_become_names_or_values():
     )
     log = read(each(line.format))
     assert log.names == ["loss", "acc", "f1"]
+    assert read(each("step {n} loss: {x} password: 1234.5".format)).names == ["loss"]
 
 
 @pytest.mark.parametrize(

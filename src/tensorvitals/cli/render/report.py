@@ -108,8 +108,6 @@ def _losses(report: Report, page: Page) -> list[Text]:
         lines += page.wrap(Text("   ").join([name, *facts]), 2)
         if len(loss.curve) > 1:
             lines.append(_sparkline(loss.curve))
-    if report.read_as:
-        lines += page.wrap(plain(report.read_as, "dim"), 2)
     return lines
 
 

@@ -177,7 +177,9 @@ def _is_progress(line: Line) -> bool:
 def _is_series(name: str, lines: list[Line], kind: _Kind) -> bool:
     first = lines[0]
     number = first.values[name].number
-    if number.is_integer() and redact_config(int(number), name) != int(number):  # a secret
+    numbers = {line.values[name].number for line in lines}
+    may_be_secret = number.is_integer() or (math.isfinite(number) and len(numbers) == 1)
+    if may_be_secret and redact_config(int(number), name) != int(number):
         return False
     if len(lines) == 1:  # a setting or a total, unless it is a first evaluation or a last NaN
         is_evaluation = is_validation(name) and kind.has_result and kind.is_validation
@@ -185,7 +187,6 @@ def _is_series(name: str, lines: list[Line], kind: _Kind) -> bool:
     if first.has_position:
         return True
     # Without a step, constants are settings, and whole numbers are sizes or line numbers.
-    numbers = {line.values[name].number for line in lines}
     return len(numbers) > 1 and (kind.has_result or not all(map(float.is_integer, numbers)))
 
 
