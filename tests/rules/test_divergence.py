@@ -89,9 +89,49 @@ def test_a_healthy_rise_is_never_reported(name, rows, stride, noise):
     assert judge(HEALTHY[name], rows, stride, noise, kinds=["divergence"]) == ([], [])
 
 
-def test_a_rise_in_every_epoch_leaves_no_alarm():
-    findings, told = judge(FALLING + 0.5 * ((T * 6) % 1), noise=0.02)
-    assert (alarms(findings), len(told) <= 2) == ([], True)
+EPOCHS = np.floor(T * 5)
+RECURRING = {
+    "unshuffled_data": FALLING + 0.5 * ((T * 6) % 1),
+    "memorising": np.where(EPOCHS, 2.5 * 0.6**EPOCHS * (1 + 0.35 * ((T * 5) % 1)), FALLING + 1),
+    "after_a_cut_of_the_rate": FALLING * (1 - 0.4 * (T > 0.5)) + 0.25 * ramp(0.5, 0.9),
+}
+
+
+@pytest.mark.parametrize("name", RECURRING)
+def test_a_rise_that_undoes_a_sudden_drop_is_never_reported(name):
+    assert judge(RECURRING[name], noise=0.02, kinds=["divergence"]) == ([], [])
+
+
+def test_a_climb_past_the_level_before_a_drop_is_reported():
+    curve = FALLING * (1 - 0.3 * (T > 0.4)) + 1.5 * ramp(0.45, 0.9)
+    assert alarms(judge(curve, noise=0.02)[0]) == ["divergence"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_stages_of_a_noisy_curriculum_raise_no_alarm(seed):
+    curve = FALLING + 0.35 * ((T > 0.5) * 1.0 + (T > 0.6) + (T > 0.7))
+    findings, told = judge(curve, 400, 1, 0.12, seed, kinds=["divergence"])
+    assert (alarms(findings), told) == ([], [])
+
+
+def test_a_rise_that_may_be_stages_is_an_alarm_only_if_the_noise_grew():
+    curve = FALLING + 0.35 * ((T > 0.5) * 1.0 + (T > 0.6) + (T > 0.7))
+    noise = np.random.default_rng(0).standard_normal(len(T))
+    steady, _ = judge(curve * np.exp(0.15 * noise), noise=0, kinds=["divergence"])
+    assert [finding.severity for finding in steady] == ["note"]
+    growing = np.exp(np.where(T > 0.45, 0.15, 0.02) * noise)
+    assert alarms(judge(curve * growing, noise=0, kinds=["divergence"])[0]) == ["divergence"]
+
+
+def test_a_jump_is_reported_if_a_drift_led_up_to_it():
+    jump = FALLING + 0.2 * (T > 0.7)
+    assert alarms(judge(jump + 0.08 * ramp(0.55, 0.7), noise=0.02)[0]) == ["divergence"]
+    assert alarms(judge(jump + 0.08 * (T > 0.7), noise=0.02)[0]) == []
+
+
+def test_a_steep_fall_does_not_hide_a_jump_in_a_short_log():
+    curve = (2.5 + 5.5 * np.exp(-8 * T)) * (1 + (T > 0.48))
+    assert alarms(judge(curve, 50, 10, 0.01)[0]) == ["loss_spike"]
 
 
 def test_a_climb_that_passes_becomes_a_note_and_the_next_is_found():

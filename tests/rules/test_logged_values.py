@@ -44,6 +44,11 @@ def save(path, columns):
 RISING = evaluations(0.5, 0.6, 0.7, 0.8, 0.9)
 BETTER = evaluations(0.3, 0.4, 0.5, 0.55, 0.6)
 FAULTY = {
+    "overfitting_levels_off": (
+        {"loss": LOSS, "eval_loss": evaluations(0.4, 0.5, 0.62, 0.66, 0.65)},
+        "overfitting",
+        80,
+    ),
     "nothing_trained": ({"loss": ZERO, "grad_norm": ZERO}, "no_gradient", 10),
     "zero_loss_without_a_norm": ({"loss": then(LOSS, 20, 0)}, "no_gradient", 210),
     "zero_loss_and_a_stale_norm": (
@@ -128,6 +133,18 @@ HEALTHY = {
         "metrics/mAP50": BETTER,
     },
     "too_confident": {"loss": LOSS, "eval_loss": RISING, "eval_accuracy": BETTER},
+    "accuracy_creeps_up": {
+        "loss": LOSS,
+        "eval_loss": RISING,
+        "eval_accuracy": evaluations(0.869, 0.874, 0.877, 0.882, 0.884),
+    },
+    "overall_score_improves": {
+        "loss": LOSS,
+        "eval_loss": RISING,
+        "eval_cat_f1": evaluations(0, 0, 0, 0, 0),
+        "eval_overall_f1": BETTER,
+    },
+    "accuracies_named_by_split": {"train": 0.1 + ROWS / 50, "val": 0.1 + ROWS / 60},
     "five_noisy_evaluations": {"loss": LOSS, "eval_loss": evaluations(0.4, 0.6, 0.5, 0.62, 0.55)},
 }
 
@@ -155,6 +172,11 @@ def test_a_run_that_only_logs_finds_the_same(tmp_path, name):
         for step, values in rows_of(columns):
             run.log(values, step=step)
     assert alarms(run.findings) == alarms(vitals.load(run.path).findings) == [tuple(expected)]
+
+
+def test_losses_named_only_by_their_split_are_judged(tmp_path):
+    path = save(tmp_path / "log.jsonl", {"train": LOSS, "val": RISING})
+    assert alarms(vitals.check(path)) == alarms(vitals.load(path).findings) == [("overfitting", 80)]
 
 
 def test_a_logged_norm_is_not_judged_beside_a_watched_model(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorvitals.analysis.judged import metrics_by_run
+from tensorvitals.analysis.losses import losses_named_by_split
 from tensorvitals.core.findings import KINDS, Finding, Withdrawn, finding_key, of_rank, ranked
 from tensorvitals.core.progress import Request
 from tensorvitals.core.records import Fact, MetricsRecord, SeriesKey
@@ -63,7 +64,7 @@ def _imported_findings(reader: RunSource) -> list[Finding]:
     The result is cached, because the reader of a log is a fixed snapshot.
     """
     if reader not in _IMPORTED_FINDINGS:
-        rules = defaults()
+        rules = rules_of(reader)
         _IMPORTED_FINDINGS[reader] = [
             f for rank in reader.ranks() for f in run_rules_on_rank(reader, rank, rules, Request())
         ]
@@ -85,7 +86,8 @@ def rules_of(
     known = {rule.kind: rule.default_settings() for rule in defaults()}
     recorded = reader.manifest().get("rules")
     if not isinstance(recorded, dict):
-        recorded = known
+        named = losses_named_by_split(reader)
+        recorded = {kind: {**own, **named} for kind, own in known.items()}
     settings: dict[str, Any] = dict.fromkeys(known, False)
     for kind, own in recorded.items():
         if kind in known and isinstance(own, dict):

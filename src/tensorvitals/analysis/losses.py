@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensorvitals.analysis.progress import metric_counts
 from tensorvitals.analysis.selection import where_label
 from tensorvitals.core.metric_roles import (
     is_loss,
@@ -13,6 +14,7 @@ from tensorvitals.core.metric_roles import (
     is_validation,
     training_losses,
     validation_losses,
+    words_of,
 )
 from tensorvitals.core.records import OBJECTIVE_PART
 from tensorvitals.store import RunSource
@@ -103,7 +105,28 @@ def read_points(
     return found
 
 
+def losses_named_by_split(reader: RunSource) -> dict[str, str]:
+    """Return the losses of a log that calls them only "train" and "val", by the rules' settings.
+
+    They might be accuracies, so they count only if the training's value falls.
+    """
+    names = list(metric_counts(reader)) if reader.imported_from else []
+    training = next((name for name in names if name.lower() in ("train", "training")), None)
+    if training is None or any(map(is_loss, names)):
+        return {}
+    values = read_points(reader, ALL_STEPS, lambda name: name == training, list)[training].values()
+    values = values[np.isfinite(values)]
+    spans = values, values[: len(values) // 4 + 3]  # it may diverge later
+    if not len(values) or min(map(np.median, spans)) >= 0.9 * values[0]:
+        return {}
+    validation = [name for name in names if is_validation(name) and len(words_of(name)) == 1]
+    return {"loss": training} | ({"validation_loss": validation[0]} if validation else {})
+
+
 def _losses(reader: RunSource, steps: StepSet) -> list[Loss]:
+    if names := losses_named_by_split(reader).values():
+        found = read_points(reader, steps, lambda name: name in names, list)
+        return [_summarize(n, found[n].steps, found[n].values()) for n in names if n in found]
     found = read_points(reader, steps, lambda name: is_loss(name) or is_objective(name), _choose)
     return [_summarize(n, found[n].steps, found[n].values()) for n in _choose(list(found))]
 

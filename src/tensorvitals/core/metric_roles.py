@@ -53,6 +53,7 @@ _TASK_METRICS = {
 _ALWAYS_VALIDATION = re.compile(
     r"(?<![a-z])(m?ap|miou|bleu|fid)(?![a-z])|^metrics/|^accuracy/top", re.IGNORECASE
 )
+(_OVERALL,) = _sets("overall macro micro")  # beside a score for each class
 (_NOT_HEADLINES,) = _sets("best std stderr time runtime count num threshold")
 
 # Each role's spellings, best first, without the filler words.
@@ -196,15 +197,22 @@ def validation_metric(names: tuple[str, ...]) -> Signed | None:
     """Return the task's metric on held-out data. Times its sign, a higher value is better."""
     order = list(_TASK_METRICS)
     found = [
-        # TRL logs a token accuracy beside any task's metric, and under DPO it may well fall.
-        ("token" in words_of(name), order.index(word), len(name), name, _TASK_METRICS[word])
+        (
+            # TRL logs a token accuracy beside any task's metric, and under DPO it may well fall.
+            "token" in words_of(name),
+            order.index(word),
+            _OVERALL.isdisjoint(words_of(name)),
+            len(name),
+            name,
+            _TASK_METRICS[word],
+        )
         for name in names
         if (word := _task_word(name)) is not None
         and not is_loss(name)
         and words_of(name).isdisjoint(_NOT_HEADLINES)
         and (is_validation(name) or (_ALWAYS_VALIDATION.search(name) and "train" not in name))
     ]
-    return Signed(*min(found)[3:]) if found else None
+    return Signed(*min(found)[4:]) if found else None
 
 
 @_cached

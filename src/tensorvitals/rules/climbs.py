@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorvitals.rules.engine.block import Floats
+from tensorvitals.rules.engine.metric_history import noise_of
 
 _FACTOR = 4  # points of one scale to a point of the next
 _MAX_POINTS = 640  # of a scale
@@ -16,6 +17,9 @@ _NOISES = 2.5  # the least rise, in standard deviations of one point
 _SWINGS = 2.0  # the least rise, in multiples of an earlier one that passed
 _CLEARLY = 16  # the squared error that a better fit must save, in variances of one point
 _MAX_JUMPS = 6
+_MAX_STAGES = 3  # more jumps fit any noisy ramp
+_JUMP_COST = 6  # the squared error that a jump saves by chance, in the same unit
+_LEAD = 2  # by which a ramp must beat the jumps, in the same unit
 
 
 class Climb(NamedTuple):
@@ -25,7 +29,9 @@ class Climb(NamedTuple):
     end: int
     low: float
     high: float
-    is_gradual: bool
+    is_gradual: bool  # or at least it began so
+    may_be_stages: bool  # the noise could hide that it consists of a few jumps
+    dropped_from: float  # the level before a sudden drop that preceded it, or 0
     scale: int  # the index of the scale at which it shows
 
 
@@ -43,7 +49,7 @@ class Scale:
         return math.exp(latest[len(latest) // 2])
 
     def is_clearly_under(self, limit: float) -> bool:
-        return self.level() * math.exp(2 * _noise(self.points[-_SEARCHED:, 1])) < limit
+        return self.level() * math.exp(2 * noise_of(self.points[-_SEARCHED:, 1])) < limit
 
     def climb(self, rise: float, least: float) -> Climb | None:
         """Return a climb that has not passed, of at least the fraction `rise` and of `least`."""
@@ -59,13 +65,14 @@ class Scale:
         levels = _running_median(values[offset:], _WINDOW)
         lowest = int(levels.argmin())
         first = offset + lowest
-        noise = _noise(values[min(first, len(values) - 2 * _WINDOW) :])
+        noise = noise_of(values[min(first, len(values) - 2 * _WINDOW) :])
         if levels[lowest] >= min(math.log(needed), levels[-1] - _NOISES * noise):
             return None
         start, end, is_ramp = _fit_ramp(values[first:], noise)
         start += first
         end += first
-        base = float(np.median(values[first : max(start + 1, first + _WINDOW)]))
+        # The later half of the time before the ramp may already drift upwards.
+        base = float(np.median(values[first : max((first + start) // 2 + 1, first + _WINDOW)]))
         height = math.log(high) - base
         if len(values) - start <= _WINDOW or math.exp(base) >= needed or height < _NOISES * noise:
             return None
@@ -73,36 +80,72 @@ class Scale:
         if is_falling or height < _SWINGS * _largest_swing(values, start):
             return None
         # Several jumps look like a ramp at a coarse scale.
+        span = steps[first], steps[start], steps[end]
         is_gradual = is_ramp and all(
-            scale.jumps(steps[first], steps[start], steps[end]) < height / 2
-            for scale in [self, *self._finer]
+            scale.jumps_beside_ramp(*span) < height / 2 for scale in [self, *self._finer]
         )
+        finest = next(s for s in [*self._finer, self] if s.points[0, 0] <= steps[first])
+        has_drifted = finest.has_drift_and_jump(steps[first], height, math.log1p(rise) * 2 / 3)
+        may_be_stages = is_gradual and not has_drifted and finest.fits_stages(*span)
         # A jump is dated by its first high value, as a spike is.
         is_high = values[start:] > base + height / 2
         since = start if is_gradual else start + int(is_high.argmax())
-        span = int(steps[since]), int(steps[-1])
-        return Climb(*span, math.exp(base), high, is_gradual, len(self._finer))
+        return Climb(
+            start=int(steps[since]),
+            end=int(steps[-1]),
+            low=math.exp(base),
+            high=high,
+            is_gradual=is_gradual or has_drifted,
+            may_be_stages=may_be_stages,
+            dropped_from=max(s.level_before_drop(steps[start], base) for s in [self, *self._finer]),
+            scale=len(self._finer),
+        )
 
-    def jumps(self, since: float, start: float, end: float) -> float:
+    def jumps_beside_ramp(self, since: float, start: float, end: float) -> float:
         """Return how far the curve has risen in jumps since a step, as a curriculum's does.
 
         Jumps are added to a fit of the ramp from `start` to `end`, while they clearly improve it.
         """
-        steps, values = self.points[self.points[:, 0] >= since].T
-        index = np.arange(len(values))
-        columns = np.stack([np.ones(len(values)), steps, np.clip(steps, start, end)], 1)
-        columns[:, 1:] = (columns[:, 1:] - since) / (steps[-1] - since)
-        least = _CLEARLY * _noise(values) ** 2
-        for _ in range(_MAX_JUMPS):
-            basis = np.linalg.qr(columns)[0]
-            errors = values - basis @ (basis.T @ values)
-            # The product with a jump at each index is the sum from there on.
-            squares = (len(values) - index) - np.square(basis[::-1].cumsum(0)[::-1]).sum(1)
-            gains = errors[::-1].cumsum()[::-1] ** 2 / np.maximum(squares, 1e-6)
-            if gains.max() <= least:
-                break
-            columns = np.column_stack([columns, index >= gains.argmax()])
-        return float(np.linalg.lstsq(columns, values, rcond=None)[0][3:].sum())
+        steps, values = self._since(since)
+        return float(_fit_jumps(values, [steps, np.clip(steps, start, end)], _CLEARLY)[0].sum())
+
+    def fits_stages(self, since: float, start: float, end: float) -> bool:
+        """Return whether a few jumps fit the curve since a step about as well as the ramp does."""
+        steps, values = self._since(since)
+        # Harder data leaves the noise as it was, and an instability adds to it.
+        before = self.points[self.points[:, 0] <= start, 1][-_SEARCHED:]
+        is_known = min(len(before), len(values)) >= 4 * _WINDOW
+        if is_known and noise_of(values) > 2.5 * noise_of(before):
+            return False
+        jumps, error = _fit_jumps(values, [], _JUMP_COST, _MAX_STAGES)
+        _, ramp_error = _fit_jumps(values, [np.clip(steps, start, end)], math.inf)
+        return error + _JUMP_COST * (len(jumps) - 1) < ramp_error + _LEAD
+
+    def has_drift_and_jump(self, since: float, height: float, small: float) -> bool:
+        """Return whether most of a rise is one jump, which rises under `small` led up to."""
+        jumps, _ = _fit_jumps(self._since(since)[1], [], _CLEARLY)
+        if jumps.max(initial=0) < height / 2:
+            return False
+        drift = jumps[: jumps.argmax()]
+        return bool(drift.sum() >= height / 5 and drift.max() < small)
+
+    def level_before_drop(self, start: float, base: float) -> float:
+        """Return the level from which the curve suddenly dropped to `base` before a step, or 0."""
+        steps, values = self.points.T
+        index = int(np.searchsorted(steps, start))
+        before = values[max(index - 4 * (len(values) - index), 0) : index + _WINDOW]
+        if len(before) < 3 * _WINDOW:
+            return 0.0
+        levels = _running_median(before, _WINDOW)
+        falls = levels[:-_WINDOW] - levels[_WINDOW:]
+        # A curve that was already falling has not dropped suddenly.
+        is_drop = falls[_WINDOW:] > np.maximum(_NOISES * noise_of(before), 4 * falls[:-_WINDOW])
+        tops = levels[_WINDOW:-_WINDOW]
+        is_drop &= falls[_WINDOW:] > (tops - base) / 2
+        return float(np.exp(tops[is_drop][-1:]).max(initial=0))
+
+    def _since(self, step: float) -> Floats:
+        return self.points[self.points[:, 0] >= step].T
 
 
 class Scales:
@@ -136,9 +179,31 @@ def _running_median(values: Floats, width: int) -> Floats:
     return np.sort(sliding_window_view(values, width))[:, width // 2]
 
 
-def _noise(values: Floats) -> float:
-    """Return the standard deviation of one point, from second differences, which ignore a trend."""
-    return 0.6 * float(np.median(np.abs(np.diff(values, 2))))
+def _fit_jumps(
+    values: Floats, trends: list[Floats], least: float, most: int = _MAX_JUMPS
+) -> tuple[Floats, float]:
+    """Fit a constant and `trends`, and add jumps while each saves a squared error of `least`.
+
+    Returns:
+        The jumps' heights in their order, and the squared error, in variances of one point.
+    """
+    index = np.arange(len(values))
+    scaled = [(trend - trend[0]) / max(np.ptp(trend), 1) for trend in trends]
+    variance = max(noise_of(values) ** 2, 1e-12)
+    places: list[int] = []
+    while True:
+        columns = np.column_stack(
+            [np.ones(len(values)), *scaled, *(index >= place for place in sorted(places))]
+        )
+        basis = np.linalg.qr(columns)[0]
+        errors = values - basis @ (basis.T @ values)
+        # The product with a jump at each index is the sum from there on.
+        squares = (len(values) - index) - np.square(basis[::-1].cumsum(0)[::-1]).sum(1)
+        gains = errors[::-1].cumsum()[::-1] ** 2 / np.maximum(squares, 1e-6)
+        if len(places) == most or gains.max() <= least * variance:
+            heights = np.linalg.lstsq(columns, values, rcond=None)[0][1 + len(trends) :]
+            return heights.astype(np.float64), float(errors @ errors) / variance
+        places.append(int(gains.argmax()))
 
 
 def _fit_ramp(values: Floats, noise: float) -> tuple[int, int, bool]:

@@ -21,6 +21,7 @@ from tensorvitals.rules.engine.rule import EarlyRule, Names
 
 _OF_FIRST = 0.05  # the least rise, as a fraction of the first loss
 _FAR_WORSE = 2.0  # times the first loss, which no schedule or change of data explains
+_BEYOND_STAGES = 2.75  # times the level before, which a curriculum is not taken to reach
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
 _MAX_FINDINGS = 10
@@ -30,12 +31,14 @@ class Divergence(EarlyRule):
     """Reports a training loss that climbs gradually and stays up.
 
     The rise must stand out from the noise and from the rises that passed before it, and be at least
-    5% of the first loss. The finding becomes a note if the loss comes back.
+    5% of the first loss. The finding becomes a note if the loss comes back. A moderate rise is only
+    a note, at the end of the run, if the noise could hide that it came in a few jumps.
 
-    Unless the loss reaches twice its first value, these are not reported: a rise in jumps, as when
-    the data changes; one that follows a restart of the learning rate, or a logged weight or
-    sequence length; and one during which validation improves or most of the loss's parts do not
-    rise. The losses of reinforcement learning and GANs, and any that can be negative, never are.
+    Unless the loss reaches twice its first value, these are not reported: a rise in jumps that no
+    drift led up to, as when the data changes; one that only undoes a sudden drop; one that follows
+    a restart of the learning rate, or a logged weight or sequence length; and one during which
+    validation improves or most of the loss's parts do not rise. The losses of reinforcement
+    learning and GANs, and any that can be negative, never are.
 
     Args:
         rise: The minimum rise, as a fraction of the level before it.
@@ -107,23 +110,33 @@ class Divergence(EarlyRule):
         if self._reported:
             yield from self._retract(*self._reported)
             return
+        unclear: Climb | None = None
         for scale in self._curve.scales if block.is_last else changed:
             climb = scale.climb(self.rise, _OF_FIRST * self._first)
             if climb is None or (climb.end - climb.start < self.steps and not block.is_last):
                 continue
-            if self._is_fault(block, climb):
-                self._findings += 1
-                self._reported = self._adam_ratios.explain(self._describe(block, climb)), climb
-                yield self._reported[0]
-                return
+            if not self._is_unexplained(block, climb):
+                continue
+            if climb.may_be_stages and climb.high < min(self._first, _BEYOND_STAGES * climb.low):
+                unclear = unclear or climb
+                continue
+            self._findings += 1
+            self._reported = self._adam_ratios.explain(self._describe(block, climb)), climb
+            yield self._reported[0]
+            return
+        if unclear and block.is_last:
+            yield self._describe_unclear(unclear)
 
-    def _is_fault(self, block: Block, climb: Climb) -> bool:
+    def _is_unexplained(self, block: Block, climb: Climb) -> bool:
         names = block.all_metric_names
         if not block.progress.is_supervised or has_several_losses(block):
             self._is_off = True
             return False
         if climb.high >= _FAR_WORSE * max(self._first, climb.low):
             return not self._has_improved(names, climb)
+        # As in each epoch of a model that memorises, or after a cut of the learning rate.
+        if climb.high < climb.dropped_from * (1 + self.rise) < self._first:
+            return False
         return climb.is_gradual and not (
             self._is_scheduled(names, climb)
             or self._has_improved(names, climb)
@@ -178,6 +191,18 @@ class Divergence(EarlyRule):
             f"{climb.low:.3g} to {climb.high:.3g} by step {climb.end}, and has not come back "
             f"(limit {self.rise:.0%})." + (f"\n{evidence}" if evidence else ""),
             advice=advice,
+        )
+
+    def _describe_unclear(self, climb: Climb) -> Finding:
+        return self.finding(
+            severity="note",
+            step=climb.start,
+            where="",
+            message=f"The loss has risen since step {climb.start}\nIt went from about "
+            f"{climb.low:.3g} to {climb.high:.3g}. It is too noisy to tell a slow divergence from "
+            "a few changes of the data.",
+            advice="if the data did not change, go back to a checkpoint from before step "
+            f"{climb.start}, with a lower learning rate.",
         )
 
     def _explain(self, rate: str | None, climb: Climb) -> Explanation:

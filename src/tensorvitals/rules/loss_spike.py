@@ -58,8 +58,11 @@ class LossBaseline:
             self.level = value
             self.first = abs(value)
         excess = value - self.level
-        # The mean step from one value to the next, scaled to a standard deviation.
-        self.jitter += (0.89 * abs(self.latest[0] - value) - self.jitter) / min(self.count, 16)
+        # The mean step from one value to the next is about a standard deviation. What the
+        # following step repeats is a trend, and not noise.
+        step = self.latest[0] - value
+        jitter = min(abs(step), abs(self.latest[1] - self.latest[0] - step))
+        self.jitter += (jitter - self.jitter) / min(self.count, 16)
         self.level += excess / min(self.count, 5)
         # Only rises count as noise, so that a steep fall at the start hides nothing.
         self.variance += (2 * max(excess, 0) * excess - self.variance) / min(self.count, 128)

@@ -13,12 +13,13 @@ from tensorvitals.core.metric_roles import (
     validation_metric,
     validation_terms,
 )
-from tensorvitals.rules.engine.block import Block
-from tensorvitals.rules.engine.metric_history import MetricHistory
+from tensorvitals.rules.engine.block import Block, Floats
+from tensorvitals.rules.engine.metric_history import MetricHistory, noise_of
 from tensorvitals.rules.engine.rule import Names, Rule
 
 _MAX_NAMED = 5
-_CLEAR_GAIN = 0.02  # of the task's metric
+_CLEAR_GAIN = 0.02  # of the task's metric, or of what a score lacks of 100%
+_STEADY_DIP = 0.2  # the largest dip in a steady rise, as a fraction of the rise
 
 
 class Overfitting(Rule):
@@ -79,8 +80,7 @@ class Overfitting(Rule):
         values = curve.values
         # With few evaluations the noise is unknown, so the rise must be steady.
         is_short = len(values) < self.evaluations + 3
-        is_steady = len(values) and (np.diff(values[values.argmin() :]) > 0).all()
-        if len(values) <= self.evaluations - is_last or (is_short and not is_steady):
+        if len(values) <= self.evaluations - is_last or (is_short and not _rises_steadily(values)):
             return
         count = self.evaluations
         if is_last and is_short and values[-1] - values.min() > 3 * self.rise * abs(values.min()):
@@ -95,8 +95,7 @@ class Overfitting(Rule):
         at = int(smooth.argmin()) + width // 2
         now = min(values[-count:].min(), values[-max(count, width) :].mean())
         now = values[-count:].mean() if is_short else now
-        # As a standard deviation.
-        noise = 0 if is_short else np.median(np.abs(np.diff(values, 2))) * 0.6
+        noise = 0 if is_short else noise_of(values)
         # Near zero, a 10% rise is negligible compared with the total improvement. In a per-epoch
         # log, much of that came before the first evaluation, and shows only in the training loss.
         start = self._training.between(-np.inf, steps[0])[-1:].max(initial=values[0])
@@ -148,7 +147,12 @@ class Overfitting(Rule):
     def _beside_metric(self, finding: Finding) -> Finding:
         """Return the finding as a note if the task's metric has improved since its step."""
         before, now = self._metric_change(finding.step)
-        if not now - before > _CLEAR_GAIN * abs(before):
+        least = _CLEAR_GAIN * abs(before)
+        if 0 < before <= 100 and len(values := self._metric.values) > 2:
+            # An accuracy near its limit gains little, so it need only beat its noise.
+            lacking = (1 if before <= 1 else 100) - before
+            least = min(least, max(_CLEAR_GAIN * lacking, 2 * noise_of(values)))
+        if not now - before > least:
             return finding
         return dataclasses.replace(
             finding,
@@ -186,3 +190,9 @@ class Overfitting(Rule):
         elif (shown := self._beside_metric(finding)) != self._shown:
             self._shown = shown
             yield shown
+
+
+def _rises_steadily(values: Floats) -> bool:
+    """Return whether the values have risen since their lowest, with no more than small dips."""
+    since = values[values.argmin() :]
+    return bool((np.diff(since) > -_STEADY_DIP * (since[-1] - since[0])).all())

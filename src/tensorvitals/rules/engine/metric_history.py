@@ -35,6 +35,11 @@ class MetricHistory:
         return self.values[(self.steps >= first) & (self.steps <= last)]
 
 
+def noise_of(values: Floats) -> float:
+    """Return the standard deviation of one value, from second differences, which ignore a trend."""
+    return 0.6 * float(np.median(np.abs(np.diff(values, 2))))
+
+
 def _downsampled(values: Floats) -> Floats:
     while len(values) > _MAX_POINTS:
         half = len(values) // 4 * 2
