@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 import subprocess
@@ -189,6 +190,107 @@ def test_a_new_part_of_the_data_is_not_skipped_for_ever():
     with training.watch({"max_skips": 4}) as run:
         training.train(range(60))
     assert actions(run) == [(30, "skip"), (50, "accept")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("by", "is_accepted"), [(3.8, True), (30.0, False)])
+def test_a_rare_data_set_is_trained_on_unless_it_is_far_worse_than_the_start(by, is_accepted):
+    training = Training(fault=shifted(range(60, 999, 12), by))
+    with training.watch({"max_skips": 12}) as run:
+        training.train(range(160))
+    assert [cause for _, cause in actions(run)] == ["skip", *["accept"] * is_accepted]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", [30.0, math.nan])
+def test_bad_batches_between_good_ones_are_not_taken_for_damage(by):
+    # From step 45 on, a trial in the 4th step of a stretch would meet a good batch.
+    bad = [40, 42, *(step for step in range(45, 90) if step % 4)]
+    twin = Training().train(step for step in range(95) if step not in bad)
+    watched = Training(fault=shifted(bad, by))
+    with watched.watch() as run:
+        watched.train(range(95))
+    assert actions(run) == [(40, "skip")]
+    assert is_same(watched.state(), twin.state())
+
+
+def test_a_checkpoint_before_a_trial_has_the_current_weights():
+    training = Training(fault=shifted(range(40, 46)))
+    with training.watch():
+        training.train(range(47))
+    assert all(is_same(training.states[step], training.states[40]) for step in range(41, 47))
+
+
+@pytest.mark.parametrize("goes_on", [False, slow(True)])
+def test_weights_loaded_before_a_trial_are_kept(goes_on):
+    training = Training(fault=shifted(range(40, 99)))
+    best = Training("adam").train(range(5)).model.state_dict()
+    training.state = list  # `state_dict` would put the model's own weights back first
+    with training.watch():
+        training.train(range(43))
+        training.model.load_state_dict(best)
+        training.train(range(43, 43 + goes_on))
+    assert is_same([*training.model.state_dict().values()], [*best.values()])
+
+
+@pytest.mark.parametrize("failing_copy", [2, slow(3), slow(6)])
+def test_an_interrupt_while_a_trial_begins_leaves_the_current_weights(failing_copy):
+    training = Training(fault=shifted(range(40, 99)))
+    swap = snapshot.Snapshot.swap_model
+    copy = torch.Tensor.copy_
+    calls = itertools.count(1)
+
+    def interrupted_copy(*args):
+        if next(calls) == failing_copy:
+            raise KeyboardInterrupt
+        return copy(*args)
+
+    def interrupted_swap(*args):
+        with mock.patch.object(torch.Tensor, "copy_", interrupted_copy):
+            swap(*args)
+
+    with (
+        mock.patch.object(snapshot.Snapshot, "swap_model", interrupted_swap),
+        pytest.raises(KeyboardInterrupt),
+        training.watch(),
+    ):
+        training.train(range(50))
+    assert is_same(training.state(), training.states[40])
+
+
+@pytest.mark.slow
+def test_a_warm_restart_is_left_alone():
+    def train(training):
+        for step in range(110):
+            training.optimizer.param_groups[0]["lr"] = 1e-4 if 80 <= step < 90 else 0.03
+            training.train([step])
+        return training.state()
+
+    def fault(training, step, y):
+        if step == 91:  # what the first large update may do to a model in a sharp minimum
+            training.model[3].bias.data.add_(2.0)
+        return y
+
+    watched = Training(fault=fault)
+    with watched.watch():
+        state = train(watched)
+    assert is_same(state, train(Training(fault=fault)))
+
+
+@pytest.mark.slow
+def test_a_load_into_a_converged_model_does_not_make_a_hard_batch_an_outlier():
+    class Converged(Training):
+        def loss(self, step):
+            loss = super().loss(step)
+            return loss / loss.detach() * (0.2 if step == 80 else max(0.8**step, 1e-4))
+
+    training = Converged()
+    training.optimizer.param_groups[0]["lr"] = 1e-4
+    with training.watch() as run:
+        training.train(range(50))
+        training.model.load_state_dict(training.model.state_dict())
+        training.train(range(50, 82))
+    assert not actions(run)
 
 
 @pytest.mark.slow

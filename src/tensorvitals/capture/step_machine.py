@@ -214,6 +214,7 @@ class StepMachine:
 
     def state_dict_called(self) -> None:
         if not self._calls.stack:
+            self._emit.before_state_access()
             self._emit.on_pause_begin()
 
     def ddp_forward_begins(self, ddp: nn.parallel.DistributedDataParallel) -> None:

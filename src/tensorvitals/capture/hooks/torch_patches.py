@@ -112,6 +112,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     load = load_log.logged(original)
 
     def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _notify("listeners.before_state_access")
         _notify("resumes.load_begins")
         result = load(self, *args, **kwargs)
         _notify("loads.module_loaded")
@@ -123,6 +124,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap_optimizer_load(original: Callable[..., None]) -> Callable[..., None]:
     def load_state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        _notify("listeners.before_state_access")
         _notify("resumes.load_begins")
         original(self, *args, **kwargs)
         _notify("loads.optimizer_loaded", self)

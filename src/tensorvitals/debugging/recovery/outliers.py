@@ -9,6 +9,7 @@ MISSING = -math.inf  # a value that was not seen, and that loses every maximum o
 _WARM_UP_VALUES = 12
 _NORM_FACTOR = 20  # over the largest recent norm
 _EARLY_FACTOR = 3
+_MILD_FACTOR = 5  # over the loss at the start
 _FADING = 0.998  # of the largest values, at each step
 
 
@@ -16,9 +17,13 @@ class RecentRange:
     """The range of the losses and gradient norms in the steps that were applied.
 
     The limit for the loss is that of the `loss_spike` rule, so that a healthy run is left alone.
+
+    Attributes:
+        began_at: The step from which it holds.
     """
 
-    def __init__(self, sigmas: float) -> None:
+    def __init__(self, sigmas: float, began_at: int) -> None:
+        self.began_at = began_at
         self._sigmas = sigmas
         self._loss = LossBaseline()
         self._early_limit = math.inf  # of the loss, until there are enough values
@@ -26,6 +31,8 @@ class RecentRange:
         self._early_norms: list[float] = []
         self._largest_norm = 0.0
         self._least_norm = 0.0  # a converged model may still meet a batch that it gets wrong
+        self._earlier_first_loss = 0.0
+        self._earlier_least_norm = 0.0
 
     @property
     def level(self) -> float:
@@ -34,6 +41,16 @@ class RecentRange:
             return max(self._loss.latest, default=MISSING)
         return self._loss.level
 
+    def renewed(self, step: int) -> "RecentRange":
+        """Return an empty range that remembers the scale of the first losses and gradients.
+
+        A converged model's own are near zero, and beside them any hard batch would be an outlier.
+        """
+        fresh = RecentRange(self._sigmas, step)
+        fresh._earlier_first_loss = self._first_loss()
+        fresh._earlier_least_norm = max(self._earlier_least_norm, self._least_norm)
+        return fresh
+
     def add(self, loss: float, norm: float) -> None:
         if loss and abs(loss) < 1e150:  # a loss of 0 is a step without signal
             self._largest_rise = max(self._largest_rise * _FADING, self._loss.update(loss))
@@ -41,7 +58,12 @@ class RecentRange:
             self._largest_norm = max(self._largest_norm * _FADING, norm)
             if len(self._early_norms) < _WARM_UP_VALUES:
                 self._early_norms.append(norm)
-                self._least_norm = statistics.median(self._early_norms)
+                median = statistics.median(self._early_norms)
+                self._least_norm = max(median, self._earlier_least_norm)
+
+    def widen(self, loss: float) -> None:
+        """Take in a loss that was an outlier."""
+        self._largest_rise = max(self._largest_rise, loss - self.level)
 
     def distrust_start(self) -> None:
         """Limit the first losses too. In a run known to be unstable, their rise is no overshoot."""
@@ -55,7 +77,7 @@ class RecentRange:
             return self._early_limit
         rise = max(
             self._sigmas * loss.noise() * (1 + 10 / loss.count),
-            LossSpike.rise * max(abs(loss.level), loss.first),
+            LossSpike.rise * max(abs(loss.level), self._first_loss()),
             2 * self._largest_rise,
         )
         return loss.level + rise / strictness
@@ -65,6 +87,10 @@ class RecentRange:
         if len(self._early_norms) < _WARM_UP_VALUES:
             return math.inf
         return _NORM_FACTOR * max(self._largest_norm, self._least_norm) / strictness
+
+    def is_mild(self, loss: float, norm: float) -> bool:
+        """Return whether a step is not far worse than one on data that was not yet learnt."""
+        return loss <= _MILD_FACTOR * self._first_loss() and norm <= self.norm_limit()
 
     def is_rising(self, norm: float) -> bool:
         """Return whether a gradient norm is well above all recent ones, outlier or not."""
@@ -86,3 +112,6 @@ class RecentRange:
         if highest == math.inf and self.level != MISSING:
             highest = self.level + abs(self.level) / 2
         return loss <= highest and norm <= self.norm_limit(2)
+
+    def _first_loss(self) -> float:
+        return max(self._loss.first, self._earlier_first_loss)

@@ -40,6 +40,13 @@ class TrainingState(NamedTuple):
         return max(sum(map(_aligned_size, tensors)), _ALIGNMENT)
 
 
+class _Exchange(NamedTuple):
+    """The steps of swapping two tensors, in a form that can be repeated after an interrupt."""
+
+    writes: list[tuple[Tensor, Tensor]]  # each target with its value
+    swapped_after: set[int]
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Return whether this rank's part of a tensor is an ordinary array of values."""
     local = local_shard(tensor)
@@ -67,6 +74,8 @@ class Snapshot:
         self._offset = 0
         self._devices: dict[int, torch.device] = {}  # of the originals, by the id of each copy
         self._pending: list[tuple[Tensor, Tensor]] = []  # each copy with its original
+        self._swapped: set[int] = set()  # the ids of the copies that hold the model's own values
+        self._exchange: _Exchange | None = None
         with unobserved():
             self._buffers = tree_map(state.named_buffers(), self._place)
             self._copy(self._pending)  # on the current stream, since a forward changes them
@@ -91,16 +100,18 @@ class Snapshot:
                 torch.cuda.current_stream(device).wait_stream(stream)
             self._pending = []
 
-    def swap_model(self) -> None:
-        """Exchange the weights and buffers with the model's. A second call undoes it."""
-        self._wait()
+    def swap_model(self, to_snapshot: bool) -> None:
+        """Give the model these weights and buffers, or its own again. It can be repeated."""
         with unobserved():
-            # A tensor under two names must be exchanged once.
-            pairs = {live.data_ptr(): (live, copy) for live, copy in self._model_pairs()}
-            for live, copy in pairs.values():
-                current = live.to("cpu", copy=True)
-                live.copy_(copy)
-                copy.copy_(current)
+            self._finish_exchange()
+            # Going back in reverse order is right even for tensors that share memory.
+            for live, copy in list(self._model_pairs())[:: 1 if to_snapshot else -1]:
+                if (id(copy) in self._swapped) != to_snapshot:
+                    self._wait()
+                    # Through `data`, since a graph of the coming step may already hold the tensor.
+                    writes = [(live.data, copy.clone()), (copy, live.to("cpu", copy=True))]
+                    self._exchange = _Exchange(writes, self._swapped ^ {id(copy)})
+                    self._finish_exchange()
 
     def restore(self) -> None:
         """Write the copy back, in place wherever a tensor still has its shape."""
@@ -110,6 +121,13 @@ class Snapshot:
                 live.copy_(copy)
             for optimizer, kept in zip(self._state.optimizers, self._optimizer_states, strict=True):
                 self._restore_table(optimizer.state, kept)
+
+    def _finish_exchange(self) -> None:
+        if (exchange := self._exchange) is not None:
+            for target, value in exchange.writes:
+                target.copy_(value)
+            self._swapped = exchange.swapped_after
+            self._exchange = None
 
     def _place(self, tensor: Tensor) -> Tensor:
         local = local_shard(tensor).detach()

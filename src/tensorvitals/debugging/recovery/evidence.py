@@ -1,0 +1,152 @@
+"""Gathers what this rank knows about a step before its update."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from tensorvitals.capture.backends import Number
+from tensorvitals.capture.hooks.optimizer import OptimizerHook
+from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.model_index import Layer
+from tensorvitals.capture.step import Step
+from tensorvitals.capture.watcher import Watcher
+from tensorvitals.core.module_names import is_within
+from tensorvitals.core.records import NAN
+from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
+from tensorvitals.debugging.recovery.snapshot import TrainingState, with_inner
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals.pytree import tensor_leaves
+
+_RESTART_FACTOR = 3  # by which a warm restart raises the rate, at least
+
+
+class Evidence(NamedTuple):
+    """What a rank knows before an update. Ranks share the maximum, so minima are negated."""
+
+    loss: float = MISSING
+    norm: float = MISSING
+    is_nonfinite: float = False
+    has_nan_weights: float = False
+    has_other_goal: float = False  # the loss does not measure progress, as in RL or a GAN
+    was_replaced: float = False  # the user has loaded a state, or changed what is trained
+    is_warm_restart: float = False
+    alarm: float = MISSING  # the index of its kind in `OF_DYNAMICS`
+    minus_first_sign: float = MISSING  # the step at which that fault began
+    has_bad_snapshot: float = False
+    interval: float = 0
+    minus_capacity: float = 0
+    minus_factor: float = -1
+
+
+class EvidenceCollector(StepListener):
+    """Follows a step up to its first update.
+
+    Attributes:
+        state: The tensors that are being trained.
+        tokens: The samples or tokens of the open step.
+        most_backwards: The most micro-batches in any step. `Evidence.loss` is divided by it.
+    """
+
+    def __init__(self, watcher: Watcher, dispatcher: RecordDispatcher) -> None:
+        self.state = TrainingState([], watcher.config.model_index.buffers, [])
+        self.tokens = 0
+        self.most_backwards = 1
+        self._watcher = watcher
+        self._dispatcher = dispatcher
+        self._trained_ids: set[int] = set()
+        self._was_replaced = False
+        self._has_several_losses = False
+        self._last_rate = math.inf
+        self._highest_rate = 0.0
+        self._losses: list[Number] = []
+        self._is_collected = False
+
+    def on_state_loaded(self, step: Step) -> None:
+        loads = self._watcher.loads
+        refs = self._watcher.config.model_index.parameters
+        pairs = zip(refs.refs, refs.tensors(), strict=True)
+        trained = [ref.name for ref, weight in pairs if id(weight) in self._trained_ids]
+        # A load into a target network, or of an average and back, replaces nothing that is trained.
+        has_weights = any(is_within(name, where) for where, _ in loads.modules for name in trained)
+        self._was_replaced |= (has_weights and not loads.is_swap) or loads.has_loaded_optimizer
+
+    def on_step_begin(self, step: Step) -> None:
+        self.tokens = 0
+        self._losses = []
+        self._is_collected = False
+
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        for tensor in tensor_leaves(inputs)[:1]:
+            if tensor.ndim and not tensor.is_nested:
+                self.tokens += len(tensor) if tensor.is_floating_point() else tensor.numel()
+
+    def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        if self._is_collected:
+            self._has_several_losses |= len(self._watcher.steps.optimizers) > 1
+        elif step.loss is not None:
+            self._losses.append(step.loss)
+
+    def collect(self, optimizer: OptimizerHook, recent: RecentRange) -> Evidence:
+        """Return what the step itself shows. Call it once a step."""
+        self._is_collected = True
+        self._find_trained()
+        was_replaced = self._was_replaced
+        self._was_replaced = False
+        # The sum is the same for a short last group of micro-batches that the loop weights more.
+        self.most_backwards = max(self.most_backwards, len(self._losses))
+        loss = sum(map(float, self._losses)) / self.most_backwards
+        progress = self._dispatcher.progress
+        has_new_targets = progress.follows_copy(self._dispatcher.step)
+        return Evidence(
+            loss=loss if self._losses and math.isfinite(loss) else MISSING,
+            norm=self._gradient_norm(optimizer, recent),
+            has_nan_weights=self._watcher.detector.step_has_nonfinite and self._has_nan_weights(),
+            has_other_goal=self._has_several_losses
+            or not progress.is_supervised
+            or has_new_targets,
+            was_replaced=was_replaced,
+            is_warm_restart=self._follow_rate(optimizer),
+        )
+
+    def _find_trained(self) -> None:
+        """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""
+        hooks = self._watcher.steps.optimizers
+        known = self._trained_ids
+        weights = {
+            id(weight): weight
+            for hook in hooks
+            for weight in hook.held()
+            if (weight.requires_grad or id(weight) in known) and not nn.parameter.is_lazy(weight)
+        }
+        optimizers = [hook.optimizer for hook in hooks]
+        if weights.keys() != known or any(o not in self.state.optimizers for o in optimizers):
+            self._was_replaced |= bool(known)
+            self._trained_ids = set(weights)
+            holders = [holder for optimizer in optimizers for holder in with_inner(optimizer)]
+            self.state = TrainingState(list(weights.values()), self.state.buffers, holders)
+
+    def _follow_rate(self, optimizer: OptimizerHook) -> bool:
+        """Return whether the rate has just jumped back up to a value that it had before."""
+        rate = optimizer.optimizer.param_groups[0].get("lr")
+        if not isinstance(rate, int | float):  # reading a tensor would wait for the device
+            return False
+        is_restart = _RESTART_FACTOR * self._last_rate < rate <= 1.05 * self._highest_rate
+        self._last_rate = rate
+        self._highest_rate = max(self._highest_rate, rate)
+        return is_restart
+
+    def _gradient_norm(self, optimizer: OptimizerHook, recent: RecentRange) -> float:
+        batch = self._watcher.gradients.latest()
+        if batch is None or batch.flags:
+            return MISSING
+        norm = math.sqrt(batch.squares)
+        if norm > recent.norm_limit(2):  # it does no harm if the loop has since clipped it
+            gradients = tuple(weight.grad for weight in self.state.weights)
+            now = measure_all(gradients, float(optimizer.gradient_scale()) or 1.0)
+            return min(norm, math.sqrt(now.squares))
+        return norm
+
+    def _has_nan_weights(self) -> bool:
+        return bool(measure_all(tuple(self.state.weights)).flags & NAN)

@@ -1,0 +1,83 @@
+"""Decides which alarms call for a rewind, how far back it goes, and when to give up."""
+
+import math
+
+from tensorvitals.core.errors import FaultError
+from tensorvitals.core.findings import OF_DYNAMICS, Finding
+from tensorvitals.core.utils.formatting import counted
+from tensorvitals.debugging.recovery.actions import ActionLog
+from tensorvitals.debugging.recovery.history import MARGIN, SavedStep, SnapshotHistory
+from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
+
+_CALM_STEPS = 1000  # after which a rewind is no repeat of the one before
+_RELAPSE_STEPS = 5
+# These have other causes too, so they count only if the loss has risen.
+_IF_LOSS_ROSE = ("activation_growth", "dead_units")
+
+
+class RewindPolicy:
+    """Counts the rewinds so far, and plans the next in their light."""
+
+    def __init__(
+        self,
+        dispatcher: RecordDispatcher,
+        max_attempts: int,
+        history: SnapshotHistory,
+        log: ActionLog,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._max_attempts = max_attempts
+        self._history = history
+        self._log = log
+        self._first_step = dispatcher.step
+        self._rewound_at = -math.inf
+        self._attempts = 0
+        self._lowerings = 0
+
+    def follows_rewind(self, step: int) -> bool:
+        return step - self._rewound_at < _CALM_STEPS
+
+    def pop_alarm(self, recent: RecentRange) -> tuple[float, float]:
+        """Return the kind, as an index, and the first step of the earliest new instability."""
+        alarms = self._dispatcher.pop_alarms_of_dynamics()
+        signs = [(self._first_sign(finding, recent), finding.kind) for finding in alarms]
+        first_sign, kind = min(signs, default=(math.inf, ""))
+        return (MISSING if first_sign == math.inf else OF_DYNAMICS.index(kind)), first_sign
+
+    def snapshot_before(self, first_sign: int) -> SavedStep | None:
+        saved = self._history.before(first_sign)
+        # A fault that is back at once was already in the snapshot that was restored.
+        if saved is not None and first_sign - self._rewound_at <= _RELAPSE_STEPS:
+            return self._history.before(saved.step)
+        return saved
+
+    def count_attempt(self, step: int, reason: str, lowers_rate: bool) -> int:
+        """Return the number of this attempt, or raise `FaultError` if it is one too many."""
+        if not self.follows_rewind(step):
+            self._attempts = self._lowerings
+        if self._attempts >= self._max_attempts:
+            raise FaultError(
+                f"Recovery gives up at step {step}, after {counted(self._attempts, 'attempt')}. "
+                f"The cause: {reason}. See max_attempts in vitals.Recovery.",
+                self._log.latest,
+            )
+        self._attempts += 1
+        self._lowerings += lowers_rate
+        self._rewound_at = step
+        return self._attempts
+
+    def _first_sign(self, alarm: Finding, recent: RecentRange) -> float:
+        """Return the step at which a fault began, or infinity if no rewind would repair it."""
+        # Gradients that are too large before any update do not come from the rate.
+        is_initial = alarm.kind == "exploding_gradient" and alarm.step <= self._first_step
+        if is_initial or alarm.step <= self._rewound_at:
+            return math.inf
+        if alarm.kind not in _IF_LOSS_ROSE:
+            return alarm.step
+        comparable = (saved for saved in self._history.saved if saved.step >= recent.began_at)
+        best = min(comparable, key=lambda saved: saved.recent.level, default=None)
+        is_supervised = self._dispatcher.progress.is_supervised
+        if best is None or not is_supervised or not recent.is_above(best.recent, 0.5):
+            return math.inf
+        return min(alarm.step, best.step + MARGIN)
