@@ -14,7 +14,7 @@ from tensorvitals.core.records import ADAM_RATIO
 
 _SAMPLE_VALUES = 4096  # of each weight
 _STACK_HEIGHT = 256
-_OPS_PER_WEIGHT = 3
+_OPS_PER_WEIGHT = 4
 _OPS_PER_STACK = 16
 _PASSES = 16  # over a sample, which is slow to gather
 
@@ -54,7 +54,7 @@ class AdamRatio(BuiltInProbe):
             if is_plain and gradient.numel() and gradient.shape == moment.shape:
                 one = _Sample(name, *_sample(gradient, moment), torch.as_tensor(state["step"]))
                 group = groups[id(weight)]
-                form = len(one.gradient), gradient.device, one.steps.device
+                form = gradient.dtype, moment.dtype, gradient.device, one.steps.device
                 if isinstance(beta := group["betas"][1], float):  # a tensor may be on a device
                     stacks[beta, group["eps"], form].append(one)
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
@@ -76,18 +76,25 @@ def _sample(gradient: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
     return gradient.as_strided((size,), (stride,)), moment.as_strided((size,), (stride,))
 
 
+def _padded_rows(vectors: list[Tensor]) -> Tensor:
+    """Stack vectors of any lengths in float32. Unlike `pad_sequence`, this takes few launches."""
+    zeros = vectors[0].new_zeros(max(map(len, vectors)))
+    pieces = [piece for vector in vectors for piece in (vector, zeros[len(vector) :])]
+    return torch.cat(pieces).view(len(vectors), -1).float()
+
+
 def _record(
     step: ProbeStep, samples: list[_Sample], beta: float, eps: float, scale: Tensor | None
 ) -> None:
-    gradients = torch.stack([one.gradient for one in samples]).float()
-    moments = torch.stack([one.second_moment for one in samples]).float()
+    gradients = _padded_rows([one.gradient for one in samples])
+    moments = _padded_rows([one.second_moment for one in samples])
     steps = torch.stack([one.steps for one in samples])
     if steps.is_cpu and len(set(steps.tolist())) == 1:
         correction: Tensor | float = 1 - beta ** float(steps[0])
     else:
         correction = -torch.expm1(steps.float() * math.log(beta or 1e-30))
         correction = correction.to(moments.device, non_blocking=True)[:, None]
-    has_history = moments > 0
+    has_history = moments > 0  # which leaves out the padding too
     ratios = gradients.div_(moments.div_(correction).sqrt_().add_(eps))
     rms = (ratios.where(has_history, 0).square_().sum(1) / has_history.sum(1).clamp_(1)).sqrt_()
     if scale is not None:
