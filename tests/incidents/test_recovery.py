@@ -15,9 +15,11 @@ from torch.optim import lr_scheduler
 
 import tensorvitals as vitals
 from tensorvitals.capture import watcher
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.debugging.recovery import snapshot
 from tensorvitals.debugging.recovery.storage import Storage
+from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.03, momentum=0.9),
@@ -268,7 +270,7 @@ def test_a_warm_restart_is_left_alone():
 
     def fault(training, step, y):
         if step == 91:  # what the first large update may do to a model in a sharp minimum
-            training.model[3].bias.data.add_(2.0)
+            training.model[3].bias.data.add_(4.0)
         return y
 
     watched = Training(fault=fault)
@@ -427,6 +429,27 @@ def test_a_rate_that_is_too_high_is_lowered_until_the_run_learns():
         training.train(range(150))
     assert max(training.losses[-10:]) < 2  # the targets' variance is 4
     assert vitals.load(run.path).metrics("optimizer/rate_factor")["value"][-1].as_py() < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rise", [0.0, 0.1])
+def test_an_alarm_of_dead_units_lowers_the_rate_only_once_the_loss_rises(rise):
+    class Flat(Training):
+        def loss(self, step):
+            loss = super().loss(step)
+            return loss - loss.detach() + 2 * (1 + rise * (step >= 60)) + 0.02 * (step % 2)
+
+    alarm = Finding(
+        kind="dead_units", severity="warning", step=35, where="0", message="", advice=""
+    )
+    alarms = itertools.chain([[]] * 40, [[alarm]], itertools.repeat([]))
+    training = Flat()
+    with (
+        mock.patch.object(RecordDispatcher, "pop_alarms_of_dynamics", side_effect=alarms),
+        training.watch(rules=()) as run,
+    ):
+        training.train(range(100))
+    assert [(step > 60, cause) for step, cause in actions(run)] == [(True, "restore")] * (rise > 0)
 
 
 def test_nothing_from_before_the_users_own_load_is_restored():

@@ -154,7 +154,7 @@ class SnapshotHistory:
     def _has_stayed_low(self, recent: RecentRange, step: int, interval: int) -> bool:
         """Compare the loss with that at the newest snapshot, and at the last healthy one."""
         healthy = [s for s in self.saved if s.is_healthy and step - s.step < 4 * _REACH * interval]
-        return not any(recent.is_above(s.recent, 0.05) for s in (*healthy[-1:], self.saved[-1]))
+        return not any(recent.is_above(s.recent) for s in (*healthy[-1:], self.saved[-1]))
 
     def _least_useful(self, step: int, interval: int) -> SavedStep:
         """Choose the snapshot to drop. The latest that is known to be healthy always stays."""

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import deque
 
 from tensorvitals.rules.loss_spike import LossBaseline, LossSpike
 
@@ -10,6 +11,8 @@ _WARM_UP_VALUES = 12
 _NORM_FACTOR = 20  # over the largest recent norm
 _EARLY_FACTOR = 3
 _MILD_FACTOR = 5  # over the loss at the start
+_WINDOW = 25  # losses in a mean
+_RISE = 0.05  # the least that counts, as a fraction of the loss
 _FADING = 0.998  # of the largest values, at each step
 
 
@@ -26,6 +29,7 @@ class RecentRange:
         self.began_at = began_at
         self._sigmas = sigmas
         self._loss = LossBaseline()
+        self._window: deque[float] = deque(maxlen=_WINDOW)
         self._early_limit = math.inf  # of the loss, until there are enough values
         self._largest_rise = 0.0
         self._early_norms: list[float] = []
@@ -41,6 +45,11 @@ class RecentRange:
             return max(self._loss.latest, default=MISSING)
         return self._loss.level
 
+    @property
+    def mean(self) -> float:
+        """The mean of the latest losses, which is steadier than `level`. It is infinite if none."""
+        return statistics.fmean(self._window) if self._window else math.inf
+
     def renewed(self, step: int) -> "RecentRange":
         """Return an empty range that remembers the scale of the first losses and gradients.
 
@@ -54,6 +63,7 @@ class RecentRange:
     def add(self, loss: float, norm: float) -> None:
         if loss and abs(loss) < 1e150:  # a loss of 0 is a step without signal
             self._largest_rise = max(self._largest_rise * _FADING, self._loss.update(loss))
+            self._window.append(loss)
         if norm > 0:
             self._largest_norm = max(self._largest_norm * _FADING, norm)
             if len(self._early_norms) < _WARM_UP_VALUES:
@@ -96,10 +106,16 @@ class RecentRange:
         """Return whether a gradient norm is well above all recent ones, outlier or not."""
         return norm > 1.5 * max(self._largest_norm, self._least_norm) > 0
 
-    def is_above(self, earlier: "RecentRange", fraction: float) -> bool:
-        """Return whether the loss has risen since `earlier`, by more than noise and a fraction."""
-        margin = max(3 * earlier._loss.noise(), fraction * abs(earlier.level))
+    def is_above(self, earlier: "RecentRange") -> bool:
+        """Return whether the loss is now above the range of `earlier`."""
+        margin = max(3 * earlier._loss.noise(), _RISE * abs(earlier.level))
         return self.level > earlier.level + margin
+
+    def has_mean_above(self, earlier: "RecentRange") -> bool:
+        """Return whether the mean loss has risen since `earlier`, even within the noise."""
+        error = earlier._loss.jitter * math.sqrt(2 / _WINDOW)  # of a difference of two means
+        margin = max(3 * error, _RISE * abs(earlier.mean), 0.02 * self._first_loss())
+        return math.inf > self.mean > earlier.mean + margin
 
     def is_near(self, earlier: "RecentRange") -> bool:
         """Return whether the loss at `earlier` had made most of its fall so far."""

@@ -12,8 +12,9 @@ from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 _CALM_STEPS = 1000  # after which a rewind is no repeat of the one before
 _RELAPSE_STEPS = 5
-# These have other causes too, so they count only if the loss has risen.
+# These have other causes too, so they count only if the loss has risen, or soon does.
 _IF_LOSS_ROSE = ("activation_growth", "dead_units")
+_WAIT_STEPS = 200
 
 
 class RewindPolicy:
@@ -34,14 +35,21 @@ class RewindPolicy:
         self._rewound_at = -math.inf
         self._attempts = 0
         self._lowerings = 0
+        self._waiting: list[tuple[int, Finding]] = []  # alarms, with the step of their arrival
 
     def follows_rewind(self, step: int) -> bool:
         return step - self._rewound_at < _CALM_STEPS
 
     def pop_alarm(self, recent: RecentRange) -> tuple[float, float]:
         """Return the kind, as an index, and the first step of the earliest new instability."""
-        alarms = self._dispatcher.pop_alarms_of_dynamics()
-        signs = [(self._first_sign(finding, recent), finding.kind) for finding in alarms]
+        step = self._dispatcher.step
+        alarms = self._waiting + [(step, one) for one in self._dispatcher.pop_alarms_of_dynamics()]
+        signs = [(self._first_sign(alarm, recent), alarm.kind) for _, alarm in alarms]
+        self._waiting = [
+            (arrival, alarm)
+            for (arrival, alarm), (sign, _) in zip(alarms, signs, strict=True)
+            if sign == math.inf and alarm.kind in _IF_LOSS_ROSE and step - arrival < _WAIT_STEPS
+        ]
         first_sign, kind = min(signs, default=(math.inf, ""))
         return (MISSING if first_sign == math.inf else OF_DYNAMICS.index(kind)), first_sign
 
@@ -76,8 +84,8 @@ class RewindPolicy:
         if alarm.kind not in _IF_LOSS_ROSE:
             return alarm.step
         comparable = (saved for saved in self._history.saved if saved.step >= recent.began_at)
-        best = min(comparable, key=lambda saved: saved.recent.level, default=None)
+        best = min(comparable, key=lambda saved: saved.recent.mean, default=None)
         is_supervised = self._dispatcher.progress.is_supervised
-        if best is None or not is_supervised or not recent.is_above(best.recent, 0.5):
+        if best is None or not is_supervised or not recent.has_mean_above(best.recent):
             return math.inf
         return min(alarm.step, best.step + MARGIN)
