@@ -224,7 +224,12 @@ def test_a_command_answers_as_before_or_names_the_file(run, call, intact_answers
 
 def questions():
     tensor = {"name": "fc", "signal": "output", "step": DUMP, "rank": 1}
+    identity = "kind", "step", "rank", "where"
     asked = [
+        *(
+            ("overview/evidence", {key: getattr(finding, key) for key in identity})
+            for finding in vitals.load(KEPT).findings
+        ),
         *(one for name in api.OFFLINE for one in api.module(name).offline(RunReader(KEPT))),
         ("compare/map", {"signal": "output"}),
         ("media/at", {"name": "picture", "kind": "image", "rank": 1}),
