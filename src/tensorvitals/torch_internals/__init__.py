@@ -203,7 +203,9 @@ class unobserved:
         codes = cls.__enter__.__code__, cls.__exit__.__code__
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_code in codes:
-                frame.f_locals["self"].__exit__()
+                guard = frame.f_locals["self"]
+                guard.__exit__()
+                guard._function = None  # a later call may be outside the modes that it would set
 
 
 def call_outside_modes(function: Callable[..., Any], *args: Any) -> Any:
@@ -217,7 +219,11 @@ def call_outside_modes(function: Callable[..., Any], *args: Any) -> Any:
     try:
         _C._set_grad_enabled(False)
         with _C.DisableTorchFunction(), _C._DisableAutocast(), modes:
-            return function(*args)
+            try:
+                return function(*args)
+            except BaseException as error:
+                unobserved.restore_after(error)  # before the modes that enclose it are left
+                raise
     finally:
         _C._set_grad_enabled(had_grad)
 

@@ -176,7 +176,6 @@ class ProbeListener(StepListener):
         try:
             return torch_internals.call_outside_modes(method, *args)
         except Exception as error:
-            torch_internals.unobserved.restore_after(error)
             reraise_if_users(error)
             self._switch_off(error)
             return None
