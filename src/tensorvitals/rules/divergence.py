@@ -91,8 +91,7 @@ class Divergence(EarlyRule):
             level = sorted(values.tolist())[len(values) // 2]
             is_due |= level > self._lowest * (1 + self.rise) + _OF_FIRST / 2 * self._first
             is_due |= block.last - self._searched_at >= _CALM_STEPS or math.isnan(self._first)
-        rare, frequent = _companions(names)
-        for other in rare + frequent * is_due:  # the frequent ones are sampled, to save time
+        for other in _companions(names):
             if other != name and other in block.metric_names:
                 self._others[other].update(block, other)
         if is_due and not self._is_off:
@@ -246,15 +245,14 @@ class Divergence(EarlyRule):
 
 
 @functools.lru_cache(maxsize=64)
-def _companions(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """Return the metrics that may explain a rise of the loss: of validation, and of training."""
+def _companions(names: tuple[str, ...]) -> list[str]:
+    """Return the metrics that may explain a rise of the loss."""
     metric = roles.validation_metric(names)
     rate = roles.learning_rate(names)
-    return (
-        [*([metric.name] if metric else []), *roles.validation_losses(names)[:1]],
-        [
-            *([rate] if rate else []),
-            *roles.training_losses(names)[:_MAX_PARTS],
-            *list(filter(roles.is_loss_setting, names))[:_MAX_PARTS],
-        ],
-    )
+    return [
+        *([metric.name] if metric else []),
+        *roles.validation_losses(names)[:1],
+        *([rate] if rate else []),
+        *roles.training_losses(names)[:_MAX_PARTS],
+        *list(filter(roles.is_loss_setting, names))[:_MAX_PARTS],
+    ]
