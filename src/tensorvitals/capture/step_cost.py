@@ -51,11 +51,8 @@ class StepCounts:
         self._values = np.zeros(0)
 
     def add_call(self, inputs: Any) -> None:
-        """Count the tokens of a call: the ids in its first input, or else the rows."""
         self._is_autocast = torch.is_autocast_enabled()
-        for tensor in tensor_leaves(inputs)[:1]:
-            if tensor.ndim and not tensor.is_nested:
-                self._tokens += len(tensor) if tensor.is_floating_point() else tensor.numel()
+        self._tokens += count_tokens(inputs)
 
     def add_step(self, rows: NDArray[np.void]) -> None:
         self._steps += 1
@@ -132,6 +129,14 @@ class StepCounts:
                     products = self._tokens * weight.numel()
                 total += (6 if weight.requires_grad else 4) * products
         return total
+
+
+def count_tokens(inputs: Any) -> int:
+    """Return the tokens of a call: the ids in its first input, or else the rows."""
+    for tensor in tensor_leaves(inputs)[:1]:
+        if tensor.ndim and not tensor.is_nested:
+            return len(tensor) if tensor.is_floating_point() else tensor.numel()
+    return 0
 
 
 def _multiplies(module: nn.Module) -> bool:

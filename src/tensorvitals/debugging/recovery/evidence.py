@@ -10,6 +10,7 @@ from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.step import Step
+from tensorvitals.capture.step_cost import count_tokens
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.records import NAN
@@ -17,7 +18,6 @@ from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.snapshot import TrainingState, with_inner
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _RESTART_FACTOR = 3  # by which a warm restart raises the rate, at least
 
@@ -78,9 +78,7 @@ class EvidenceCollector(StepListener):
         self._is_collected = False
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        for tensor in tensor_leaves(inputs)[:1]:
-            if tensor.ndim and not tensor.is_nested:
-                self.tokens += len(tensor) if tensor.is_floating_point() else tensor.numel()
+        self.tokens += count_tokens(inputs)
 
     def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
         if self._is_collected:
