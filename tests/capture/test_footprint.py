@@ -285,7 +285,9 @@ def test_a_run_does_not_keep_its_model_alive(closed):
 
 
 @pytest.mark.slow
-def test_memory_stays_flat():
+def test_memory_stays_flat(monkeypatch):
+    # At their real size, the rules' histories take thousands of steps to fill.
+    monkeypatch.setattr("tensorvitals.rules.engine.metric_history._MAX_POINTS", 64)
     training = Training()
 
     def memory_after(steps):

@@ -89,7 +89,10 @@ class MemoryTracker(StepListener):
             if (node := tensor.grad_fn) is not None:
                 node.metadata[self._token] = None  # type: ignore[index]
                 self._without_backward += 1
-                self._graph_steps.append(self._sink.step)
+                steps = self._graph_steps
+                steps.append(self._sink.step)
+                if steps[0] < steps[-1] - _RECENT_STEPS:
+                    steps.popleft()
                 break
         if (graphs := self._graphs()) < self._next_graph_count:
             return
