@@ -126,7 +126,8 @@ def test_thread_count_changes_no_count_extreme_or_fingerprint():
         for count in (1, 2, 3, 7):
             torch.set_num_threads(count)
             moments = kernel_moments(tensor)
-            results.add((*moments[:8], moments.fingerprint))
+            bins = native.kernel().histogram(tensor, 1.0)
+            results.add((*moments[:8], moments.fingerprint, bins))
     finally:
         torch.set_num_threads(threads)
     assert len(results) == 1

@@ -109,6 +109,18 @@ static void do_shares(int64_t begin, int64_t end, void *context)
     }
 }
 
+static int64_t blocks_of(Values values)
+{
+    return (values.count * ITEM_SIZE[values.dtype] + BLOCK_BYTES - 1) / BLOCK_BYTES;
+}
+
+static int64_t shares_of(int64_t blocks)
+{
+    int64_t shares = blocks / BLOCKS_PER_THREAD;
+    if (shares > MAX_THREADS) shares = MAX_THREADS;
+    return shares > 1 ? usable_threads(shares) : 1;
+}
+
 static Moments run_job(Work work, Values values, char *copy)
 {
     int64_t size = values.count * ITEM_SIZE[values.dtype];
@@ -116,10 +128,8 @@ static Moments run_job(Work work, Values values, char *copy)
     job.work = work;
     job.values = values;
     job.copy = copy;
-    job.blocks = (size + BLOCK_BYTES - 1) / BLOCK_BYTES;
-    job.shares = job.blocks / BLOCKS_PER_THREAD;
-    if (job.shares > MAX_THREADS) job.shares = MAX_THREADS;
-    job.shares = job.shares > 1 ? usable_threads(job.shares) : 1;
+    job.blocks = blocks_of(values);
+    job.shares = shares_of(job.blocks);
     if (size) run_in_parallel(job.shares, do_shares, &job);
 
     Moments moments = NO_MOMENTS;
@@ -139,25 +149,62 @@ Moments measure_difference(Values values, char *copy)
     return run_job(SCAN_DIFFERENCE, values, copy);
 }
 
-void count_bins(Values values, double scale, int64_t *counts)
+enum { BIN_TILE = 1024, UNCOUNTED = HISTOGRAM_BINS };
+
+/* A bin is a float's sign, its exponent and two bits of its mantissa. */
+static inline uint16_t bin_of(uint32_t bits)
+{
+    int32_t size = (int32_t)(bits & 0x7FFFFFFF);
+    return ((size > 0) & (size < 0x7F800000)) ? (uint16_t)(bits >> 21) : UNCOUNTED;
+}
+
+static void find_bins(Values tile, double scale, uint16_t *bins)
+{
+    if (tile.dtype == F32 && scale == 1) {
+        for (int64_t i = 0; i < tile.count; i++) bins[i] = bin_of(LOAD(uint32_t, tile.data + 4 * i));
+        return;
+    }
+    double wide[BIN_TILE];
+    widen(tile, wide);
+    for (int64_t i = 0; i < tile.count; i++)
+        bins[i] = bin_of(bits_of_float((float)(wide[i] * (1 / scale))));
+}
+
+typedef struct {
+    Values values;
+    double scale;
+    int64_t per_share;
+    int64_t *counts;
+} BinJob;
+
+static void count_shares(int64_t begin, int64_t end, void *context)
 {
     /* Neighbours often share a bin; with a table each, they do not wait for one another. */
-    enum { TILE = 1024, TABLES = 4, UNCOUNTED = HISTOGRAM_BINS, BATCH = 1 << 30 };
-    static uint32_t tables[TABLES][HISTOGRAM_BINS + 1]; /* the caller holds the GIL */
-    double tile[TILE];
-    uint32_t bins[TILE];
-    for (int64_t first = 0; first < values.count; first += TILE) {
-        Values part = slice(values, first, TILE);
-        widen(part, tile);
-        for (int64_t i = 0; i < part.count; i++) {
-            uint32_t bits = bits_of_float((float)(tile[i] * (1 / scale)));
-            int32_t size = (int32_t)(bits & 0x7FFFFFFF);
-            bins[i] = ((size > 0) & (size < 0x7F800000)) ? bits >> 21 : UNCOUNTED;
+    enum { TABLES = 4, BATCH = 1 << 30 };
+    BinJob *job = context;
+    Values values = slice(job->values, begin * job->per_share, (end - begin) * job->per_share);
+    for (int64_t start = 0; start < values.count; start += BATCH) {
+        Values batch = slice(values, start, BATCH);
+        uint32_t tables[TABLES][HISTOGRAM_BINS + 1] = {{0}};
+        for (int64_t first = 0; first < batch.count; first += BIN_TILE) {
+            Values tile = slice(batch, first, BIN_TILE);
+            uint16_t bins[BIN_TILE + TABLES];
+            find_bins(tile, job->scale, bins);
+            for (int i = 0; i < TABLES; i++) bins[tile.count + i] = UNCOUNTED;
+            for (int64_t i = 0; i < tile.count; i += TABLES)
+                for (int table = 0; table < TABLES; table++) tables[table][bins[i + table]]++;
         }
-        for (int64_t i = 0; i < part.count; i++) tables[i % TABLES][bins[i]]++;
-        if (first + TILE < values.count && (first + TILE) % BATCH) continue;
-        for (int table = 0; table < TABLES; table++)
-            for (int bin = 0; bin < HISTOGRAM_BINS; bin++) counts[bin] += tables[table][bin];
-        memset(tables, 0, sizeof tables);
+        for (int bin = 0; bin < HISTOGRAM_BINS; bin++) {
+            int64_t count = 0;
+            for (int table = 0; table < TABLES; table++) count += tables[table][bin];
+            if (count) __atomic_fetch_add(job->counts + bin, count, __ATOMIC_RELAXED);
+        }
     }
+}
+
+void count_bins(Values values, double scale, int64_t *counts)
+{
+    int64_t shares = shares_of(blocks_of(values));
+    BinJob job = {values, scale, (values.count + shares - 1) / shares, counts};
+    if (values.count) run_in_parallel(shares, count_shares, &job);
 }
