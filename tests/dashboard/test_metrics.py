@@ -60,8 +60,8 @@ def runs(tmp_path_factory):
 
 def test_smoothing_comes_before_the_zoom_and_the_buckets(runs):
     zoomed = ask(runs, smoothing=0.5, **{"from": 7779, "to": 7781})
-    assert zoomed["x"] == zoomed["raw_x"] == [7778, 7779, 7780, 7781, 7782]
-    assert zoomed["raw_y"] == [1, 2, 1, 2, 1]
+    assert zoomed["x"] == [7778, 7779, 7780, 7781, 7782]
+    assert zoomed["raw"] == [1, 2, 1, 2, 1]
     assert zoomed["y"][0] == pytest.approx(4 / 3 + 48 / 4)
     coarse = ask(runs, smoothing=0.5, width=10)
     assert coarse["y"][coarse["x"].index(7777)] == pytest.approx(5 / 3 + 48 / 2)
@@ -91,7 +91,7 @@ def test_imported_log_that_goes_back_is_drawn_as_written(tmp_path):
 def test_ranks_are_averaged_or_picked_and_both_values_of_a_step_stay(tmp_path):
     write_events(tmp_path / "a/rank0", [(0, 1, 1), (0, 3, 2), (1, 5, 3)])
     write_events(tmp_path / "a/rank1", [(0, 11, 1), (0, 13, 2), (1, 15, 3), (2, 7, 4)])
-    assert ask(tmp_path / "a") == {"x": [0, 0, 1, 2], "y": [6, 8, 10, 7]}
+    assert ask(tmp_path / "a") == {"x": [0, 0, 1, 2], "y": [6, 8, 10, 7], "mean_of": 2}
     assert ask(tmp_path / "a", rank=0) == {"x": [0, 0, 1], "y": [1, 3, 5]}
     assert ask(tmp_path / "a", rank=9) == {"x": [], "y": []}
 
@@ -143,7 +143,14 @@ def test_each_action_of_a_recovery_is_marked_on_the_loss(visit, tmp_path):
     expect(marks).to_have_count(3)
     for title in ("skip, step 2", "skip, step 6", "restore, step 9"):
         expect(marks.get_by_title(f"recovery: {title}")).to_be_visible()
-    expect(visit(tmp_path, run="a").locator(".curve-mark.recovery")).to_have_count(2)
+    for state in (
+        {"view": "overview"},
+        {"view": "metrics", "axis": "time"},
+        {"view": "layers", "layer": "weight"},
+        {"view": "profile"},
+    ):
+        chart = visit(tmp_path, run="a", **state).locator(".curve:visible").first
+        expect(chart.locator(".curve-mark.recovery")).to_have_count(3)
 
 
 def test_dragging_zooms_every_chart_and_fetches_every_step(visit, runs):

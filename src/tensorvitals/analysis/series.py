@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,17 @@ class ChartView:
     smoothing: float = 0.0
     rank: int | None = None  # None: the mean over ranks
 
+    def rows(self, x: Column) -> slice:
+        """Return the rows in range, and one more on each side to extend a line to the edges."""
+        start = max(int(np.searchsorted(x, self.first)) - 1, 0)
+        return slice(start, int(np.searchsorted(x, self.last, "right")) + 1)
+
+    def drawn(self, x: Column, *ys: Column) -> Column:
+        """Return the indices of the points to draw, which include the extremes of each of `ys`."""
+        rows = self.rows(x)
+        kept = [extremes(x[rows], y[rows], self.buckets) for y in ys]
+        return np.asarray(rows.start + np.unique(np.concatenate(kept)))
+
 
 class MetricSeries:
     """All the metrics of a run, in memory and grouped by name."""
@@ -62,33 +73,44 @@ class MetricSeries:
         self.ranks = reader.ranks()
         self.rewinds = _rewinds(reader)
         self.began = float(np.fmin.reduce(points.time, initial=np.nan))
+        self.seconds = float(np.fmax.reduce(points.time, initial=np.nan)) - self.began
         self.nbytes = sum(column.nbytes for column in values)
 
-    def line(self, name: str, view: ChartView) -> dict[str, list[float | None]]:
-        """Return `x` and `y`, with None at breaks. Smoothing adds `raw_x` and `raw_y`."""
-        line: dict[str, list[float | None]] = {"x": [], "y": []}
+    def line(self, name: str, view: ChartView) -> dict[str, Any]:
+        """Return `x` and `y`, with None at breaks. Smoothing adds `raw`.
+
+        Where they apply, `not_positive` counts the values in range that a log scale cannot show,
+        and `mean_of` the ranks that were averaged.
+        """
+        line: dict[str, Any] = {"x": [], "y": []}
+        not_positive = 0
         for whole in self._pieces(name, view.rank):
             piece = whole.take(np.isfinite(whole.time)) if view.by_time else whole
             # A clock can be set back.
             x = np.maximum.accumulate(piece.time - self.began) if view.by_time else piece.step
             if not len(x) or x[0] > view.last or x[-1] < view.first:
                 continue
-            # One extra point on each side extends the line to the chart's edges.
-            start = max(int(np.searchsorted(x, view.first)) - 1, 0)
-            stop = int(np.searchsorted(x, view.last, "right")) + 1
-            forms = {"": smooth(piece.value[:stop], view.smoothing)}
+            forms = {"y": smooth(piece.value[: view.rows(x).stop], view.smoothing)}
             if view.smoothing:
-                forms["raw_"] = piece.value[:stop]
-            for prefix, y in forms.items():
-                kept = start + extremes(x[start:stop], y[start:], view.buckets)
-                xs = line.setdefault(f"{prefix}x", [])
-                ys = line.setdefault(f"{prefix}y", [])
-                if xs:
-                    xs.append(xs[-1])
-                    ys.append(None)
-                xs += x[kept].round(3).tolist()
-                ys += y[kept].tolist()
+                forms["raw"] = piece.value
+            kept = view.drawn(x, *forms.values())
+            for key, y in forms.items():
+                line.setdefault(key, []).extend([None] * bool(line["x"]) + y[kept].tolist())
+            line["x"] += line["x"][-1:] + x[kept].round(3).tolist()
+            in_range = piece.value[(x >= view.first) & (x <= view.last)]
+            not_positive += int(np.count_nonzero((in_range <= 0) & np.isfinite(in_range)))
+        if not_positive:
+            line["not_positive"] = not_positive
+        if line["x"] and view.rank is None and np.ptp(ranks := self.by_name[name].rank):
+            line["mean_of"] = int(np.count_nonzero(np.bincount(ranks)))
         return line
+
+    def times_of(self, steps: list[int]) -> list[float]:
+        """Return when steps took place, in seconds from the start, by the most frequent metric."""
+        timed = (values.take(np.isfinite(values.time)) for values in self.by_name.values())
+        values = max(timed, key=lambda values: len(values.step))
+        values = values.take(np.argsort(values.step, kind="stable"))
+        return list(np.interp(steps, values.step, values.time - self.began).round(3).tolist())
 
     def _pieces(self, name: str, rank: int | None) -> list[MetricPoints]:
         """Split a series where its steps go back, or where a resume rewound the run."""

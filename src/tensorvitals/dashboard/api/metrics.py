@@ -19,7 +19,7 @@ from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
 
 _MAX_BUCKETS = 4000
-_MAX_ACTIONS = 200
+_MAX_ACTIONS = 2000
 _OFFLINE_POINTS = 120_000  # of all series together; about 3 MB
 _METRICS: ResponseCache[MetricSeries] = ResponseCache(2**29, size=lambda metrics: metrics.nbytes)
 
@@ -54,14 +54,33 @@ def series(request: ApiRequest) -> dict[str, Any]:
 
 
 def marks(request: ApiRequest) -> list[dict[str, Any]]:
-    """Return the alarms, and each action of a recovery: one finding may stand for many skips."""
+    """Return the alarms. Recoveries are in the timeline."""
     alarms = (f for f in findings_for(request) if f.is_alarm and f.kind != RECOVERY)
-    facts = (fact for fact in request.reader().events("fact") if fact["kind"] == RECOVERY)
+    return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms]
+
+
+def timeline(request: ApiRequest) -> dict[str, Any]:
+    """Return the run's first and last step, and each action of a recovery.
+
+    They are read from the facts, since one finding may stand for many skips. With `axis=time`, all
+    are also given in seconds.
+    """
+    reader = request.reader()
+    chunks = reader.step_chunks(min(reader.ranks(), default=0), ("stats", "metrics", "timings"))
+    facts = (fact for fact in reader.events("fact") if fact["kind"] == RECOVERY)
     actions = {fact["step"]: fact["data"]["action"] for fact in facts}  # ranks act together
-    return [{"step": f.step, "label": f.kind, "severity": f.severity} for f in alarms] + [
+    recoveries = [
         {"step": step, "label": f"recovery: {action.replace('_', ' ')}", "severity": RECOVERY}
         for step, action in list(actions.items())[-_MAX_ACTIONS:]
     ]
+    found: dict[str, Any] = {"step": [chunks[0][0], chunks[-1][-1]] if chunks else []}
+    if request.choice("axis", ("step", "time")) == "time":
+        _, metrics = _metrics(request)
+        if math.isfinite(metrics.began):
+            found["time"] = [0, metrics.seconds]
+            times = metrics.times_of([mark["step"] for mark in recoveries])
+            recoveries = [mark | {"time": t} for mark, t in zip(recoveries, times, strict=True)]
+    return found | {"recoveries": recoveries}
 
 
 def csv(request: ApiRequest) -> File:
@@ -86,6 +105,7 @@ def csv(request: ApiRequest) -> File:
 def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "metrics/names", {}
     yield "metrics/marks", {}
+    yield "metrics/timeline", {}
     for name in MetricSeries(reader).by_name:
         yield "metrics/series", {"name": name}
 
@@ -98,5 +118,6 @@ ROUTES: dict[str, Route] = {
     "metrics/names": names,
     "metrics/series": series,
     "metrics/marks": marks,
+    "metrics/timeline": timeline,
     "metrics/csv": csv,
 }

@@ -6,6 +6,7 @@ import { counted } from "./format.js";
 import { drawHeader } from "./header.js";
 import * as state from "./state.js";
 import { isDark, onSystemChange } from "./theme.js";
+import { loadTimelines } from "./timeline.js";
 import { VIEWS } from "./views.js";
 
 const PULSE_MS = 1500;
@@ -61,8 +62,9 @@ async function update() {
       shown = { id: view.id, root, update: open(root) };
     }
     if (runs.some((run) => !Object.hasOwn(pulses, run))) await takePulse();
+    if (!view.spansFolder) await loadTimelines(pulses);
     shown.root.classList.remove("failed");
-    const stamps = runs.map((run) => [run, pulses[run]?.state, pulses[run]?.stamp]);
+    const stamps = state.all("run").map((run) => [run, pulses[run]?.state, pulses[run]?.stamp]);
     await shown.update(JSON.stringify(stamps));
     fill(message);
   } catch (error) {

@@ -5,7 +5,7 @@ import { yScale } from "./curve/scales.js";
 import { fill, h } from "./dom.js";
 
 /** @typedef {{x: number, y: number, text: string}} Point The text is shown near the pointer. */
-/** @typedef {{name: string, color: string, points: Point[], marker?: string}} Trace */
+/** @typedef {{name: string, color: string, dash?: number[], points: Point[], marker?: string}} Trace */
 /** @typedef {{point: Point, left: number, top: number}} Place In fractions of the chart. */
 
 /**
@@ -72,7 +72,8 @@ export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
     grabbed = event;
     area.setPointerCapture(event.pointerId);
   });
-  area.addEventListener("pointermove", (event) => {
+  /** @param {PointerEvent} event */
+  function onMove(event) {
     const box = boxTo(event);
     const margins = [box.top, 1 - box.right, 1 - box.bottom, box.left];
     band.style.inset = margins.map((margin) => `${100 * Math.max(margin, 0)}%`).join(" ");
@@ -84,7 +85,10 @@ export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
     const least = distances.reduce((a, b) => Math.min(a, b), NEAR_PX);
     const near = placed[distances.indexOf(least)];
     fill(pointed, near && readout(near));
-  });
+  }
+  area.addEventListener("pointermove", onMove);
+  // A pointer at rest enters the chart that a live refresh puts under it.
+  area.addEventListener("pointerenter", onMove);
   area.addEventListener("pointerup", (event) => {
     const box = boxTo(event);
     const inside = placed.filter(
@@ -102,8 +106,9 @@ export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
 
   /** Return a button that hides or shows a trace. @param {Trace} trace */
   function legendEntry(trace) {
-    const dot = h("i", { class: `dot ${trace.marker ?? ""}`, style: `background:${trace.color}` });
-    const button = h("button", { type: "button", title: trace.name, "aria-pressed": "true" }, dot);
+    const dot = h("i", { class: `dot ${trace.marker ?? ""}`, style: `color:${trace.color}` });
+    const named = { title: trace.name, "data-key": trace.name };
+    const button = h("button", { type: "button", ...named, "aria-pressed": "true" }, dot);
     button.append(h("span", {}, trace.name));
     button.addEventListener("click", () => {
       shown = traces.filter((one) => shown.includes(one) !== (one === trace));

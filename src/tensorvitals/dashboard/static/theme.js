@@ -1,17 +1,27 @@
 // Colours. Values run through blues, and faults are orange and yellow: every common form of colour
 // blindness keeps those apart.
 
+import { h } from "./dom.js";
 import * as state from "./state.js";
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-// After Okabe and Ito's palette, without the vermilion and yellow that mark NaN and Inf here.
-// Green and wine look alike in hue to most colour-blind people, so they differ in lightness.
-const RUNS = {
-  light: ["#0b62c4", "#c98500", "#009e73", "#8a2358", "#4fb3e8", "#23262c"],
-  dark: ["#4a90f5", "#e6a93c", "#4fdcaa", "#c4547c", "#9fdcff", "#ffffff"],
+// Within each six, colour-blind people can tell all apart, so the second six get dashes. The first
+// follow Okabe and Ito's palette, without the vermilion and yellow that mark NaN and Inf here.
+const COLORS = {
+  light: [
+    ...["#0b62c4", "#c98500", "#009e73", "#8a2358", "#4fb3e8", "#23262c"],
+    ...["#8f4fe0", "#e0405a", "#7fb800", "#f07ec0", "#6b3d12", "#0a7480"],
+  ],
+  dark: [
+    ...["#4a90f5", "#e6a93c", "#4fdcaa", "#c4547c", "#9fdcff", "#ffffff"],
+    ...["#a070ff", "#f0454f", "#b4e33d", "#ff9ad5", "#c9a58a", "#148f96"],
+  ],
 };
+const GROUP = 6;
 const HUES = 5; // the neutral after them is for a run whose own colour is taken
+const DASHES = [undefined, [6, 3], [2, 2], [9, 2, 2, 2]];
+const MARKERS = [undefined, "square", "hollow", "hollow square"];
 // From small to large, evenly in lightness. Small values fade into the page.
 const RAMP = ["#eef6f3", "#b9e0d8", "#6fc0c8", "#3793bd", "#2c62a6", "#2d3379", "#191538"];
 
@@ -37,25 +47,53 @@ export function ramp() {
 
 /** Colours for things that have no order. */
 export function palette() {
-  return RUNS[isDark() ? "dark" : "light"];
+  return COLORS[isDark() ? "dark" : "light"];
 }
 
+/** The colour, dashes and marker of one of many lines or classes. The first 48 all differ. @param {number} index */
+export function styleAt(index) {
+  const colors = palette();
+  const pattern = Math.floor(index / GROUP) % DASHES.length;
+  const round = Math.floor(index / (GROUP * DASHES.length));
+  const color = colors[(index + round * GROUP) % colors.length];
+  return { color, dash: DASHES[pattern], marker: MARKERS[pattern] };
+}
+
+/** The style of each chosen run, as an index for `styleAt`. @type {Map<string, number>} */
+const indices = new Map();
+
 /**
- * A run's colour comes from its name, so it stays the same, unless a run that was chosen earlier
- * has it.
+ * A run's part of a `Line`. Its style comes from its name, unless a run that was chosen earlier has
+ * that one. It keeps it while it is chosen, whichever others are added, dropped or put in focus.
  * @param {string} run
  */
-export function runColor(run) {
-  const colors = palette();
-  /** @type {Set<number>} */
-  const taken = new Set();
-  for (const name of state.all("run")) {
-    let index = hash(name) % HUES;
-    while (taken.has(index) && taken.size < colors.length) index = (index + 1) % colors.length;
-    if (name === run) return colors[index];
-    taken.add(index);
+export function runStyle(run) {
+  const chosen = state.all("run");
+  for (const name of indices.keys()) if (!chosen.includes(name)) indices.delete(name);
+  for (const name of chosen.filter((one) => !indices.has(one))) {
+    const taken = new Set(indices.values());
+    const solid = Array.from({ length: GROUP }, (_, at) => ((hash(name) % HUES) + at) % GROUP);
+    const free = [...solid, ...chosen.keys()].find((index) => !taken.has(index));
+    indices.set(name, free ?? 0);
   }
-  return colors[hash(run) % HUES];
+  const { color, dash } = styleAt(indices.get(run) ?? hash(run) % HUES);
+  return { run, color, dash };
+}
+
+/** @param {string} run */
+export function runColor(run) {
+  return runStyle(run).color;
+}
+
+/** A short piece of a line, for legends and chips. @param {{color: string, dash?: number[]}} style */
+export function swatch({ color, dash }) {
+  let end = 0;
+  const stops = dash?.map((length, at) => {
+    end += length;
+    return `${at % 2 ? "transparent" : "black"} 0 ${end}px`;
+  });
+  const mask = stops ? `;mask:repeating-linear-gradient(90deg,${stops.join()})` : "";
+  return h("i", { class: "dot swatch", style: `background:${color}${mask}` });
 }
 
 /** @param {string} text */

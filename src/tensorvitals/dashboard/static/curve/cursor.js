@@ -2,16 +2,24 @@
 
 import { h } from "../dom.js";
 import * as state from "../state.js";
+import { withinRuns } from "../timeline.js";
 
 /** @typedef {"step" | "time"} Axis Time is in seconds from the start of the run. */
-/** @typedef {{axis: Axis, range: [number, number], xs: number[]}} Frame What a chart shows now. */
+/**
+ * @typedef {object} Frame What a chart shows now.
+ * @property {Axis} axis
+ * @property {[number, number]} range
+ * @property {number[]} xs
+ * @property {string[]} runs
+ * @property {(x: number, height: number) => number | null} pointAt The x of the point under the pointer.
+ */
 
 const KEYS = { step: ["from", "to"], time: ["since", "until"] };
 const LEAST_DRAG_PX = 5;
 const MOVED = "cursormoved";
 
 export const HELP =
-  "Drag, or press + and -, to zoom. Double-click or Escape resets. Arrows move the cursor, and with Shift the chart.";
+  "Drag, or press + and -, to zoom. Double-click, 0 or Escape resets. Arrows move the cursor, and with Shift the chart.";
 
 /** @param {Axis} axis @returns {(number | null)[]} */
 export function zoomOf(axis) {
@@ -40,17 +48,16 @@ export function nearest(xs, x) {
   return best;
 }
 
-/** @type {number | null} */
-let cursor = null;
+/** @type {{x: number | null, owner: Element} | undefined} */
+let moved;
 
-/** Dispatched through the DOM, so that no reference keeps a removed chart alive. @param {number | null} x */
-function moveCursor(x) {
-  cursor = x;
-  for (const area of document.querySelectorAll(".curve-area")) area.dispatchEvent(new Event(MOVED));
+/** A chart that is removed gets no `pointerleave`, so its cursor is dropped here. */
+function cursorAt() {
+  return moved?.owner.isConnected ? moved.x : null;
 }
 
 /**
- * Return the element that lies over a chart's plotting area.
+ * Return the element that lies over a chart's plotting area, and a function to call after a redraw.
  * @param {() => Frame} frame
  * @param {(x: number | null) => void} onCursor
  */
@@ -59,7 +66,21 @@ export function sensitiveArea(frame, onCursor) {
   const area = h("div", { class: "curve-area", tabindex: 0, role: "group" }, band);
   /** @type {number | null} */
   let grabbed = null;
+  /** @type {PointerEvent | null} The last move, while the cursor follows the pointer. */
+  let pointer = null;
 
+  /** Dispatched through the DOM, so that no list keeps removed charts alive. @param {number | null} x */
+  function moveCursor(x) {
+    pointer = null;
+    moved = { x, owner: area };
+    for (const one of document.querySelectorAll(".curve-area")) one.dispatchEvent(new Event(MOVED));
+  }
+  /** @param {PointerEvent} event */
+  function follow(event) {
+    const { bottom, height } = area.getBoundingClientRect();
+    moveCursor(frame().pointAt(valueAt(fractionAt(event)), (bottom - event.clientY) / height));
+    pointer = event;
+  }
   /** @param {PointerEvent} event */
   function fractionAt(event) {
     const { left, width } = area.getBoundingClientRect();
@@ -75,16 +96,16 @@ export function sensitiveArea(frame, onCursor) {
     band.hidden = true;
   }
 
-  area.addEventListener(MOVED, () => onCursor(cursor));
+  area.addEventListener(MOVED, () => onCursor(cursorAt()));
   area.addEventListener("pointerdown", (event) => {
     if (event.button !== 0 || event.target !== area) return;
     grabbed = fractionAt(event);
     area.setPointerCapture(event.pointerId);
   });
   area.addEventListener("pointermove", (event) => {
-    const [fraction, { xs }] = [fractionAt(event), frame()];
-    moveCursor(xs[nearest(xs, valueAt(fraction))] ?? null);
+    follow(event);
     if (grabbed === null) return;
+    const fraction = fractionAt(event);
     band.hidden = false;
     band.style.left = `${100 * Math.min(fraction, grabbed)}%`;
     band.style.width = `${100 * Math.abs(fraction - grabbed)}%`;
@@ -97,29 +118,43 @@ export function sensitiveArea(frame, onCursor) {
   });
   area.addEventListener("pointercancel", letGo);
   area.addEventListener("pointerleave", () => moveCursor(null));
-  area.addEventListener("blur", () => moveCursor(null));
+  area.addEventListener("blur", () => moved?.owner === area && !pointer && moveCursor(null));
   area.addEventListener("dblclick", () => resetZoom(frame().axis));
   area.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (obey(event, frame())) event.preventDefault();
+    if (obey(event, frame(), moveCursor)) event.preventDefault();
   });
-  return area;
+  // As a live run grows, another step comes to lie under a pointer that is at rest.
+  const restoreCursor = () =>
+    pointer && moved?.owner === area ? follow(pointer) : onCursor(cursorAt());
+  return { area, restoreCursor };
 }
 
-/** Return whether the key was handled. @param {KeyboardEvent} event @param {Frame} frame */
-function obey({ key, shiftKey }, { axis, range, xs }) {
+/**
+ * Return whether the key was handled.
+ * @param {KeyboardEvent} event @param {Frame} frame @param {(x: number | null) => void} moveCursor
+ */
+function obey({ key, shiftKey }, { axis, range, xs, runs }, moveCursor) {
   // Read from the state, since keys can come faster than charts are drawn.
-  const [low, high] = zoomOf(axis).map((end, index) => end ?? range[index]);
+  const ends = zoomOf(axis);
+  const [low, high] = ends.map((end, index) => end ?? range[index]);
+  const cursor = cursorAt();
   const middle = cursor !== null && cursor >= low && cursor <= high ? cursor : (low + high) / 2;
-  const factor = { "+": 0.5, "=": 0.5, "-": 2 }[key];
   const way = { ArrowLeft: -1, ArrowRight: 1 }[key];
-  if (key === "Escape") resetZoom(axis);
+  /** @param {number} from @param {number} to */
+  function moveWithinRuns(from, to) {
+    const [first, last] = withinRuns(from, to, runs, axis);
+    if (first === null || last === null || ends.every((end) => end === null)) resetZoom(axis);
+    else zoom(axis, first, last);
+  }
+  if (key === "Escape" || key === "0") resetZoom(axis);
   else if (key === "Home" || key === "End") moveCursor(xs.at(key === "Home" ? 0 : -1) ?? null);
-  else if (factor) zoom(axis, middle + factor * (low - middle), middle + factor * (high - middle));
+  else if (key === "+" || key === "=") zoom(axis, (low + middle) / 2, (high + middle) / 2);
+  else if (key === "-") moveWithinRuns(2 * low - middle, 2 * high - middle);
   else if (way && shiftKey) {
     const quarter = (high - low) / 4;
     const shift = way * (axis === "step" ? Math.ceil(quarter) : quarter);
-    zoom(axis, low + shift, high + shift);
+    moveWithinRuns(low + shift, high + shift);
   } else if (way) {
     const stride = Math.ceil(xs.length / 100);
     const next = nearest(xs, middle) + (cursor === null ? 0 : way * stride);

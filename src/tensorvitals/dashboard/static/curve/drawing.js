@@ -9,8 +9,12 @@ const SIDE = 10_000;
 const FEW_POINTS = 24;
 const FAULTS = { Infinity: "inf", "-Infinity": "inf below", NaN: "nan" };
 
-/** @param {Line[]} lines @param {Scale} across @param {Scale} up */
-export function drawing(lines, across, up) {
+/**
+ * @param {Line[]} lines @param {Scale} across @param {Scale} up
+ * @param {number} [sampleGap] The values on both sides of a gap this wide along x get dots, which
+ *   show that the line between them was not measured.
+ */
+export function drawing(lines, across, up, sampleGap = Infinity) {
   /** @param {number} x @param {Line["y"][number]} y */
   function point(x, y) {
     const fraction = typeof y === "number" ? up.fraction(y) : Number.NaN;
@@ -30,29 +34,37 @@ export function drawing(lines, across, up) {
     return svg("path", { class: "curve-spread", d: shapes.join(""), fill: color });
   }
   /** @param {Line} line */
-  function stroke({ name, x, y, color, isFaint, marker }) {
-    const segments = unbroken(x.map((at, index) => point(at, y[index])));
+  function stroke({ name, x, y, color, dash, marker, first = x, last = x }) {
+    const points = x.map((at, index) => point(at, y[index]));
+    const segments = unbroken(points);
     // A value with no neighbour would make no line.
-    const dots = segments
-      .filter((points) => x.length <= FEW_POINTS || points.every((one) => one === points[0]))
-      .flat();
-    const d = segments.map((points) => `M${points.join("L")}`).join("");
+    const lone = segments.filter(
+      (some) => x.length <= FEW_POINTS || some.every((one) => one === some[0]),
+    );
+    const samples = points.filter(
+      (one, at) =>
+        one &&
+        Math.max(first[at] - (last[at - 1] ?? Infinity), (first[at + 1] ?? -Infinity) - last[at]) >=
+          sampleGap,
+    );
+    /** @param {string} kind @param {(string | null)[]} places */
+    const dots = (kind, places) =>
+      places.length > 0 &&
+      svg("path", { class: kind, stroke: color, d: places.map((one) => `M${one}h0`).join("") });
+    const d = segments.map((some) => `M${some.join("L")}`).join("");
     return svg(
       "g",
-      { class: isFaint ? "raw" : marker, "data-name": name },
-      svg("path", { class: "curve-line", stroke: color, d }),
-      dots.length > 0 &&
-        svg("path", {
-          class: "curve-dots",
-          stroke: color,
-          d: dots.map((one) => `M${one}h0`).join(""),
-        }),
+      { class: marker, "data-name": name },
+      svg("path", { class: "curve-line", stroke: color, "stroke-dasharray": dash?.join(" "), d }),
+      dots("curve-samples", samples),
+      dots("curve-dots", lone.flat()),
+      marker?.includes("hollow") && dots("curve-holes", lone.flat()),
     );
   }
   // The first line, which is the run in focus, lies on top.
   const strokes = [
-    ...lines.filter((line) => !line.isFaint),
-    ...lines.filter((line) => line.isFaint),
+    ...lines,
+    ...lines.flatMap((line) => (line.raw ? [{ ...line, y: line.raw, marker: "raw" }] : [])),
   ];
   const box = {
     viewBox: `0 0 ${SIDE} ${SIDE}`,

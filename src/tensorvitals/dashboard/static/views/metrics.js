@@ -6,7 +6,7 @@ import { HELP, resetZoom, zoomOf } from "../curve/cursor.js";
 import { fill, h, notice } from "../dom.js";
 import * as format from "../format.js";
 import * as state from "../state.js";
-import { isDark } from "../theme.js";
+import { isDark, runStyle, swatch } from "../theme.js";
 import { board } from "./metrics/board.js";
 import { readCatalog, readMarks } from "./metrics/catalog.js";
 
@@ -59,10 +59,16 @@ function toolbar() {
   const reset = h("button", { type: "button", class: "push", onclick: () => resetZoom(axis) });
   const hint = h("span", { class: "push faint", title: HELP }, "Drag across a chart to zoom");
   const controls = [filter, smoothing, log, along, ranks].map((control) => control.element);
+  const legend = h("div", { class: "curve-notes run-legend" });
   return {
-    element: h("div", { class: "toolbar" }, controls, hint, reset),
+    element: h("div", { class: "toolbar" }, controls, hint, reset, legend),
     /** @param {import("./metrics/catalog.js").Catalog} catalog */
     sync(catalog) {
+      legend.hidden = catalog.runs.length < 2;
+      fill(
+        legend,
+        catalog.runs.map((run) => h("span", {}, swatch(runStyle(run)), run)),
+      );
       smoothing.element.hidden = isOffline;
       along.element.hidden = isOffline || !catalog.hasTimes;
       ranks.element.hidden = isOffline || catalog.ranks.length < 2;

@@ -113,10 +113,12 @@ function lossCharts() {
     async update(report) {
       absent.parentElement?.toggleAttribute("hidden", report.losses.length > 0);
       zoom.sync();
-      const findings = report.findings.slice(0, MOST_FINDINGS);
+      const findings = report.findings
+        .slice(0, MOST_FINDINGS)
+        .filter(({ kind }) => kind !== "recovery");
       const marks = findings.map(({ step, severity, kind }) => ({
         step,
-        severity: kind === "recovery" ? kind : severity,
+        severity,
         label: kind,
       }));
       /** @param {{step: number}} mark */

@@ -36,7 +36,7 @@ export function board() {
   const element = h("div", { class: "stack" });
   /** @type {Map<string, ReturnType<typeof card>>} */
   let cards = new Map();
-  /** @type {Map<string, HTMLDetailsElement>} */
+  /** @type {Map<string, ReturnType<typeof section>>} */
   let sections = new Map();
   let layout = "";
   /** @type {Settings} */
@@ -53,8 +53,14 @@ export function board() {
       const group = groupOf(one.entry);
       groups.set(group, [...(groups.get(group) ?? []), one.element]);
     }
-    sections = new Map([...groups].map(([group, members]) => [group, section(group, members)]));
-    fill(element, [...sections.values()]);
+    sections = new Map(
+      [...groups.keys()].map((group) => [group, sections.get(group) ?? section(group)]),
+    );
+    for (const [group, members] of groups) sections.get(group)?.show(members);
+    setChildren(
+      element,
+      [...sections.values()].map((one) => one.element),
+    );
     watcher.disconnect();
     for (const one of cards.values()) watcher.observe(one.element);
   }
@@ -68,14 +74,27 @@ export function board() {
       if (layout !== ids) arrange(entries.toSorted(inOrder));
       layout = ids;
       for (const entry of entries) cards.get(idOf(entry))?.sync(entry);
-      for (const [group, one] of sections) one.open = !state.all("folded").includes(group);
+      for (const [group, one] of sections) one.element.open = !state.all("folded").includes(group);
       await drawVisible();
     },
   };
 }
 
-/** @param {string} group @param {HTMLElement[]} members */
-function section(group, members) {
+/**
+ * Add and remove children, but move none: that would end a drag or take the focus from it.
+ * @param {HTMLElement} parent @param {HTMLElement[]} children
+ */
+function setChildren(parent, children) {
+  const kept = new Set(/** @type {Element[]} */ (children));
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  for (const [at, child] of children.entries()) {
+    if (parent.children[at] !== child) parent.insertBefore(child, parent.children[at] ?? null);
+  }
+}
+
+/** @param {string} group */
+function section(group) {
+  const [count, grid] = [h("span", { class: "faint" }), h("div", { class: "cards" })];
   const title = { [LOSSES]: "Losses", [UNGROUPED]: "Ungrouped" };
   /** @param {Event} event */
   const onclick = (event) => {
@@ -86,14 +105,16 @@ function section(group, members) {
     "summary",
     { onclick, "data-key": `section ${group}` },
     h("h2", {}, group === LOSSES || group === UNGROUPED ? title[group] : group),
-    h("span", { class: "faint" }, members.length),
+    count,
   );
-  return h(
-    "details",
-    { class: group === LOSSES && "losses" },
-    summary,
-    h("div", { class: "cards" }, members),
-  );
+  return {
+    element: h("details", { class: group === LOSSES && "losses" }, summary, grid),
+    /** @param {HTMLElement[]} members */
+    show(members) {
+      fill(count, members.length);
+      setChildren(grid, members);
+    },
+  };
 }
 
 /** @param {Entry} entry */

@@ -1,19 +1,23 @@
 // One metric of several runs, as lines for `curveChart`.
 
-import { ask } from "../../api.js";
+import { ask, isOffline } from "../../api.js";
 import { zoomOf } from "../../curve/cursor.js";
-import { runColor } from "../../theme.js";
+import { runStyle } from "../../theme.js";
 
 /** @typedef {import("../../curve.js").Line} Line */
-/** @typedef {{x: number[], y: Line["y"], raw_x?: number[], raw_y?: Line["y"]}} Answer */
+/** @typedef {{x: number[], y: Line["y"], raw?: Line["y"], not_positive?: number, mean_of?: number}} Answer */
 
 /**
  * @typedef {object} Options
  * @property {import("../../curve/cursor.js").Axis} [axis]
- * @property {number} [smoothing] With it, each run also gets a faint raw line.
+ * @property {(number | null)[]} [zoom] By default, the state's.
+ * @property {number} [smoothing]
  * @property {string} [rank] Without it, the mean of the ranks.
  * @property {Map<string, string>} [stamps] Of each run, from the route metrics/names.
  */
+
+// Counters that are read every few seconds.
+const RATE = /^system\/.*(cpu.percent|_per_second)$/;
 
 /**
  * Return a line for each run that has values within the zoom. One that cannot be read gets an empty
@@ -26,7 +30,7 @@ import { runColor } from "../../theme.js";
  */
 export async function metricLines(runs, name, width, options = {}) {
   const { axis = "step", smoothing, rank, stamps } = options;
-  const [from, to] = zoomOf(axis);
+  const [from, to] = options.zoom ?? zoomOf(axis);
   const asked = { name, width: Math.round(width) || null, from, to, axis, smoothing, rank };
   /** @type {PromiseSettledResult<Answer>[]} */
   const answers = await Promise.allSettled(
@@ -37,11 +41,14 @@ export async function metricLines(runs, name, width, options = {}) {
   return answers.flatMap(
     /** @returns {Line[]} */ (answer, index) => {
       /** @type {Line} */
-      const line = { name: runs[index], color: runColor(runs[index]), x: [], y: [] };
+      const line = { name: runs[index], ...runStyle(runs[index]), x: [], y: [] };
       if (answer.status === "rejected") return [{ ...line, problem: answer.reason.message }];
-      const { x, y, raw_x, raw_y } = answer.value;
-      const raw = raw_x && raw_y ? [{ ...line, x: raw_x, y: raw_y, isFaint: true }] : [];
-      return x.length ? [...raw, { ...line, x, y }] : [];
+      const { x, y, raw, not_positive = 0, mean_of } = answer.value;
+      // The HTML report has only the whole run's count.
+      const notPositive = isOffline && (from ?? to) !== null ? undefined : not_positive;
+      const means = [RATE.test(name) && "since the last sample", mean_of && `of ${mean_of} ranks`];
+      const note = means.some(Boolean) ? `mean ${means.filter(Boolean).join(", ")}` : undefined;
+      return x.length ? [{ ...line, x, y, raw, notPositive, note }] : [];
     },
   );
 }

@@ -31,7 +31,7 @@ export function mediaCard({ name, kind }) {
       slider.hidden = isOffline || steps.length < 2;
       slider.max = String(steps.length - 1);
       slider.value = String(steps.indexOf(step));
-      text.value = slider.ariaValueText = format.steps(step, step);
+      slider.ariaValueText = format.steps(step, step);
 
       const asked = [...runs].flatMap(([run, own]) => {
         const at = latestBy(own, step);
@@ -63,6 +63,8 @@ export function mediaCard({ name, kind }) {
       const pieces = (await Promise.all(answers)).flat();
       stage.style.height = `${height - 24}px`;
       showMedia(stage, kind, pieces);
+      // Only now, so that it never names another step than the picture's.
+      text.value = format.steps(step, step);
       drawn = wanted;
     },
   };

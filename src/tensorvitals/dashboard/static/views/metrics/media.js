@@ -3,11 +3,11 @@
 import { fill, h, notice } from "../../dom.js";
 import * as format from "../../format.js";
 import { plot } from "../../plot.js";
-import { palette, runColor } from "../../theme.js";
+import { runStyle, styleAt } from "../../theme.js";
 
 /** @template T @typedef {{run: string, note: string, item: T}} Piece One thing that a run logged. */
 
-const MOST_CLASSES = 16;
+const FEW_CLASSES = 16; // more labels than this are classes only if most of them repeat
 const MOST_NAMED_POINTS = 30;
 
 /** @type {Record<string, (pieces: Piece<never>[]) => HTMLElement[]>} */
@@ -46,7 +46,7 @@ function image({ note, item: { sources, caption, count, width, height } }) {
 
 /** @param {Piece<{text: string, shown: number, count: number}>} piece */
 function text({ note, item }) {
-  const body = h("pre", { tabindex: 0 }, item.text);
+  const body = h("pre", { tabindex: 0, "data-key": note || "text" }, item.text);
   return figure(body, [note, someOf(item.shown, item.count, "character")]);
 }
 
@@ -59,7 +59,10 @@ function tensor({ note, item }) {
     statistics.join("  "),
     `\n${values.join(", ")}${item.count > values.length ? ", …" : ""}`,
   ];
-  return figure(h("pre", { tabindex: 0 }, lines.join("\n")), [note, faulty(item, "value")]);
+  return figure(h("pre", { tabindex: 0, "data-key": note || "tensor" }, lines.join("\n")), [
+    note,
+    faulty(item, "value"),
+  ]);
 }
 
 /** @param {Piece<{x: number[], y: number[], shares: number[], labels: string[], has_labels: boolean, shape: number[], not_finite: number}>} piece */
@@ -67,19 +70,17 @@ function embedding({ run, note, item }) {
   const classes = [...new Set(item.labels)].sort((a, b) =>
     a.localeCompare(b, "en", { numeric: true }),
   );
-  const hasClasses =
-    item.has_labels && classes.length <= MOST_CLASSES && classes.length < item.labels.length;
+  const most = Math.min(Math.max(FEW_CLASSES, item.labels.length / 2), item.labels.length - 1);
+  const hasClasses = item.has_labels && classes.length <= most;
   const isNamed = item.has_labels && !hasClasses && item.labels.length <= MOST_NAMED_POINTS;
-  const colors = palette();
   const points = item.labels.map((text, at) => ({ x: item.x[at], y: item.y[at], text }));
   const traces = hasClasses
     ? classes.map((name, index) => ({
         name,
-        color: colors[index % colors.length],
-        marker: index < colors.length ? undefined : "square",
+        ...styleAt(index),
         points: points.filter(({ text }) => text === name),
       }))
-    : [{ name: run, color: runColor(run), points }];
+    : [{ name: run, ...runStyle(run), points }];
   const percent = Math.round(100 * (item.shares[0] + item.shares[1]));
   const about = `PCA of ${item.shape[1]} dimensions, ${percent}% of the variance`;
   return figure(plot(traces, { kind: "scatter", hasLegend: hasClasses, hasLabels: isNamed }), [
@@ -102,7 +103,7 @@ function histograms(pieces) {
     const [first, last] = [corners.slice(0, 1), corners.slice(-1)].map((end) =>
       end.map((corner) => ({ ...corner, y: 0 })),
     );
-    return { name: run, color: runColor(run), points: [...first, ...corners, ...last] };
+    return { name: run, ...runStyle(run), points: [...first, ...corners, ...last] };
   });
   return figure(
     plot(traces, { kind: "area" }),
@@ -114,7 +115,7 @@ function histograms(pieces) {
 function prCurves(pieces) {
   const traces = pieces.map(({ run, item }) => ({
     name: run,
-    color: runColor(run),
+    ...runStyle(run),
     points: item.thresholds.map((threshold, at) => {
       const [x, y] = [item.recall[at], item.precision[at]];
       const text = `threshold ${format.number(threshold, 3)}\nprecision ${format.number(y, 3)}\nrecall ${format.number(x, 3)}`;
