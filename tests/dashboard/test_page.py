@@ -141,7 +141,8 @@ def test_an_empty_folder_says_so_and_then_shows_its_first_run(visit, tmp_path):
     page = visit(tmp_path)
     expect(page.locator(".notice")).to_contain_text("no runs in this folder")
     log_run(tmp_path, "first", [1])
-    expect(names(page)).to_have_text(["first"])
+    expect(page.locator(".chip .name")).to_have_text(["first"])
+    expect(page.locator(".overview .curve-line")).to_be_attached()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Finds the runs and logs in a folder, and summarizes each for `ls` and the dashboard."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +36,9 @@ class RunEntry:
     name: str  # its path relative to the folder
     path: Path
     log: search.LogFiles | None = None
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.log.files[0] if self.log and self.log.stored_run else self.path)
 
     def current(self) -> "RunEntry":
         """Return this entry with an up-to-date list of the log's files."""

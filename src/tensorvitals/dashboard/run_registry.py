@@ -20,6 +20,10 @@ class UnknownRunError(ReadError):
     """The served folder has no run of the requested name."""
 
 
+class DeletedRunError(UnknownRunError):
+    """The served folder had a run of the requested name, and no longer has."""
+
+
 class RunRegistry:
     """Looks up runs by name. A name from a request is never used as a path."""
 
@@ -28,16 +32,19 @@ class RunRegistry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         self._entries: dict[str, RunEntry] = {}
+        self._ever_listed: set[str] = set()
         self._logs: LRUCache[str, RunSource] = LRUCache(_LOGS_TO_KEEP)
         self._damage: dict[str, dict[Path, tuple[str, int]]] = {}  # reason, and file's mtime
         self._lock = threading.Lock()
 
     def entries(self) -> list[RunEntry]:
         """Search the folder again, and return its runs."""
-        found = (
-            _named_in_unicode(self._stop_at_outside_link(one)) for one in find_entries(self.folder)
-        )
+        # A folder that was deleted as a whole is empty, unlike one that was never there.
+        is_deleted = self._ever_listed and not any(e.exists() for e in self._entries.values())
+        listed = [] if is_deleted and not self.folder.exists() else find_entries(self.folder)
+        found = (_named_in_unicode(self._stop_at_outside_link(one)) for one in listed)
         self._entries = {entry.name: entry for entry in found}
+        self._ever_listed.update(self._entries)
         return list(self._entries.values())
 
     def stamp(self, name: str) -> str:
@@ -88,11 +95,13 @@ class RunRegistry:
         return entry
 
     def _entry(self, name: str) -> RunEntry:
-        if name not in self._entries:
+        if name not in self._entries or not self._entries[name].exists():
             self.entries()
-        if (entry := self._entries.get(name)) is None:
-            raise UnknownRunError(f"There is no run named {name!r} in {self.folder}.")
-        return entry
+        if (entry := self._entries.get(name)) is not None:
+            return entry
+        if name in self._ever_listed:
+            raise DeletedRunError(f"The run {name!r} has been deleted from {self.folder}.")
+        raise UnknownRunError(f"There is no run named {name!r} in {self.folder}.")
 
     def _files_inside(self, name: str) -> list[Path | os.DirEntry[str]]:
         """Return a run's files, or raise if any lies outside the folder."""

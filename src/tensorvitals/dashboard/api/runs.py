@@ -5,11 +5,15 @@ from typing import Any
 
 from tensorvitals.analysis.listing import RunEntry, RunSummary, summarize
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.findings import ranked
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.request import ApiRequest, Route
+from tensorvitals.dashboard.run_registry import DeletedRunError
+from tensorvitals.store import RunSource
 
 Row = dict[str, Any]
 
+_MAX_ALARMS = 100
 _ROWS: ResponseCache[Row] = ResponseCache(20_000)
 
 
@@ -24,7 +28,7 @@ def table(request: ApiRequest) -> list[Row]:
 
 
 def pulse(request: ApiRequest) -> Row:
-    """Return each run's state, damage, and a stamp that changes when its files do."""
+    """Return each run's state, alarms, damage, and a stamp that changes when its files do."""
     registry = request.registry
     found = {}
     for name in request.texts("run"):
@@ -33,11 +37,26 @@ def pulse(request: ApiRequest) -> Row:
             found[name] = {
                 "state": reader.run_status()["state"],
                 "stamp": registry.stamp(name),
+                "alarms": _alarms(reader),
                 "damage": registry.damage(name, reader),
             }
-        except Exception:  # the view's own request reports why; keep polling the other runs
-            found[name] = {"state": "unreadable", "stamp": "", "damage": {}}
+        except Exception as error:  # the view's own request reports why; keep polling the others
+            state = "deleted" if isinstance(error, DeletedRunError) else "unreadable"
+            found[name] = {"state": state, "stamp": "", "alarms": [], "damage": {}}
     return found
+
+
+def _alarms(reader: RunSource) -> list[Row]:
+    """Return the stored alarms. Those that need rules or a comparison of ranks take too long."""
+    return [
+        {
+            "key": f"{one.kind} {one.severity} {one.where}",
+            "severity": one.severity,
+            "text": one.message.partition("\n")[0],
+        }
+        for one in ranked(reader.findings())
+        if one.is_alarm
+    ][:_MAX_ALARMS]
 
 
 def _row(request: ApiRequest, entry: RunEntry) -> Row:

@@ -29,9 +29,11 @@ export async function ask(route, asked = {}) {
   const response = await fetch(url(route, asked)).catch(() => {
     throw new Error("The server does not answer. Is `tensorvitals ui` still running?");
   });
-  if (response.ok) return response.json().finally(clickEnded);
-  const isJson = response.headers.get("content-type")?.includes("json");
-  throw new Error(isJson ? (await response.json()).error : await response.text());
+  const isJson = response.ok || response.headers.get("content-type")?.includes("json");
+  const answer = isJson ? await response.json() : { error: await response.text() };
+  await clickEnded();
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
 }
 
 /** Return an `ask` for one route that caches its response until `stamp` changes. @param {string} route */

@@ -1,30 +1,53 @@
-// A click is lost if its element is replaced between the press and the release. A live run is
-// redrawn after each response, so responses wait for the release.
+// A click is lost if its element is replaced or moved between the press and the release, so every
+// redraw and every response waits for the release.
 
-const CLICKABLE = "a, button, summary, label, [role=option], [data-key]";
+/** @type {Promise<void> | null} */
+let held = null;
+let finish = () => {};
+let timer = 0;
 
-let released = Promise.resolve();
-let release = () => {};
-
-/** Resolve once no link or button is held down. */
-export function clickEnded() {
-  return released;
+/** Resolve once no mouse button, finger or space bar is held down. */
+export async function clickEnded() {
+  while (held) await held;
 }
 
-/** @param {PointerEvent} event */
-function onPress({ button, target }) {
-  release();
-  if (button !== 0 || !(target instanceof Element) || !target.closest(CLICKABLE)) return;
-  // A slider updates while it is dragged, and an open dropdown sends no `pointerup`.
-  if (target.matches("input[type=range], select")) return;
-  released = new Promise((resolve) => {
-    // The `click` event follows `pointerup` in the same task.
-    release = () => setTimeout(resolve);
+function press() {
+  clearTimeout(timer);
+  held ??= new Promise((resolve) => {
+    finish = resolve;
   });
 }
 
-addEventListener("pointerdown", onPress, { capture: true });
-for (const type of ["pointerup", "pointercancel", "contextmenu"]) {
-  addEventListener(type, () => release(), { capture: true });
+function release() {
+  if (!held) return;
+  clearTimeout(timer);
+  // The `click` event follows in the same task.
+  timer = setTimeout(() => {
+    held = null;
+    finish();
+  });
 }
-addEventListener("blur", () => release());
+
+/** @param {PointerEvent} event */
+function onPointerDown({ button, target, offsetX, offsetY }) {
+  if (button !== 0 || !(target instanceof Element)) return;
+  const { clientWidth, clientHeight } = target;
+  const isOnScrollbar = clientWidth > 0 && (offsetX > clientWidth || offsetY > clientHeight);
+  // A slider or a scrolled list updates while it is dragged, and a dropdown sends no `pointerup`.
+  if (!isOnScrollbar && !target.closest("input[type=range], select")) press();
+}
+
+/** @param {KeyboardEvent} event */
+function onKeyDown({ key, target }) {
+  const clicked = "button, summary, input[type=checkbox]";
+  if (key === " " && target instanceof Element && target.matches(clicked)) press();
+}
+
+const early = { capture: true };
+addEventListener("pointerdown", onPointerDown, early);
+addEventListener("keydown", onKeyDown, early);
+addEventListener("keyup", ({ key }) => key === " " && release(), early);
+for (const type of ["pointerup", "pointercancel", "contextmenu"]) {
+  addEventListener(type, release, early);
+}
+addEventListener("blur", release);

@@ -1,6 +1,7 @@
 // Inputs that each stand for one key of the state. Make one once, and `sync` it on every update.
 
 import { fill, h } from "./dom.js";
+import { count } from "./format.js";
 import * as state from "./state.js";
 
 const TYPING_PAUSE_MS = 150;
@@ -12,7 +13,6 @@ export function choice(label, key, alsoSet = {}) {
     "aria-label": label,
     onchange: () => state.set({ [key]: select.value, ...alsoSet }),
   });
-  let shown = "";
   return {
     element: h("label", { class: "control" }, label, select),
     /**
@@ -22,20 +22,29 @@ export function choice(label, key, alsoSet = {}) {
      */
     sync(options, fallback) {
       const pairs = options.map((one) => (typeof one === "string" ? [one, one] : one));
-      // Replacing the options would close an open dropdown.
-      if (shown !== JSON.stringify(pairs)) {
-        shown = JSON.stringify(pairs);
-        fill(
-          select,
-          pairs.map(([value, text]) => h("option", { value }, text)),
-        );
-      }
       const values = pairs.map(([value]) => value);
-      const value = [state.get(key), fallback].find((one) => one != null && values.includes(one));
-      select.value = value ?? values[0] ?? "";
-      return select.value;
+      const named = [state.get(key), fallback].find((one) => one != null && values.includes(one));
+      const value = named ?? values[0] ?? "";
+      setOptions(select, pairs, value);
+      return value;
     },
   };
+}
+
+/**
+ * Show these options and this value, unless the user is choosing: that would close the dropdown.
+ * @param {HTMLSelectElement} select @param {string[][]} pairs Values and texts. @param {string} value
+ */
+export function setOptions(select, pairs, value) {
+  if (CSS.supports("selector(:open)") && select.matches(":open")) return;
+  const shown = [...select.options].map((option) => [option.value, option.textContent]);
+  if (JSON.stringify(shown) !== JSON.stringify(pairs)) {
+    fill(
+      select,
+      pairs.map(([value, text]) => h("option", { value }, text)),
+    );
+  }
+  select.value = value;
 }
 
 /** @param {string} label @param {string} key */
@@ -63,6 +72,32 @@ export function unzoom() {
   };
 }
 
+/** The sign that a view has stopped following a live run, with the way back. */
+export function paused() {
+  const everything = { from: null, to: null, since: null, until: null, step: null };
+  const onclick = () => state.set(everything, { push: true });
+  const text = h("span");
+  const button = h(
+    "button",
+    { type: "button", class: "button primary", onclick },
+    "Follow the run",
+  );
+  const element = h("div", { class: "paused", role: "status", hidden: true }, text, button);
+  return {
+    element,
+    /** @param {string[]} keys Those that hold the view still. None if no run is live. */
+    sync(keys) {
+      const key = keys.find((one) => state.number(one) !== null);
+      element.hidden = !key;
+      if (!key) return;
+      const step = count(state.number(key));
+      const shown = { step: `step ${step}`, to: `nothing after step ${step}` }[key];
+      const said = `The run goes on, but this view shows ${shown ?? "a fixed span of time"}.`;
+      if (text.textContent !== said) fill(text, said);
+    },
+  };
+}
+
 /** A filter by regular expression, which the "/" key focuses. @param {string} label @param {string} key */
 export function search(label, key) {
   let timer = 0;
@@ -73,7 +108,10 @@ export function search(label, key) {
     spellcheck: "false",
     oninput: () => {
       clearTimeout(timer);
-      timer = setTimeout(() => state.set({ [key]: input.value || null }), TYPING_PAUSE_MS);
+      timer = setTimeout(() => {
+        timer = 0;
+        state.set({ [key]: input.value || null });
+      }, TYPING_PAUSE_MS);
     },
   });
   return {
@@ -81,7 +119,7 @@ export function search(label, key) {
     /** @returns {(text: string) => boolean} */
     sync() {
       const query = state.get(key) ?? "";
-      if (document.activeElement !== input) input.value = query;
+      if (document.activeElement !== input && !timer) input.value = query;
       try {
         const pattern = new RegExp(query, "i");
         return (text) => pattern.test(text);

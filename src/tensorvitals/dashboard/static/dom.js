@@ -28,18 +28,35 @@ export function svg(tag, attributes = {}, ...children) {
 }
 
 /**
- * Replace the children. Focus moves to the new element with the same `data-key`, so that a
- * redraw does not throw a keyboard user back to the top.
+ * Replace the children. Focus stays on its element if that is still there. Otherwise it moves to the
+ * one with the same `data-key`, or else the same kind and text, so that a redraw does not throw a
+ * keyboard user back to the top. Each `.scrolls` keeps its position.
  * @param {Element} parent
  * @param {(Child | Child[])[]} children
  */
 export function fill(parent, ...children) {
   const focused = parent.contains(document.activeElement) ? document.activeElement : null;
-  const key = focused?.getAttribute("data-key");
+  const place = focused ? alike(parent, focused).indexOf(focused) : -1;
+  const scrolled = [...parent.querySelectorAll(".scrolls")].map((one) => ({
+    left: one.scrollLeft,
+    top: one.scrollTop,
+  }));
   parent.replaceChildren(...nodes(children));
-  const heir = key && parent.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  const heir = focused && (focused.isConnected ? focused : alike(parent, focused)[place]);
   if (heir instanceof HTMLElement || heir instanceof SVGElement)
     heir.focus({ preventScroll: true });
+  if (scrolled.some(({ left, top }) => left || top)) {
+    for (const [at, one] of parent.querySelectorAll(".scrolls").entries())
+      one.scrollTo(scrolled[at]);
+  }
+}
+
+/** @param {Element} parent @param {Element} element */
+function alike(parent, element) {
+  const key = element.getAttribute("data-key");
+  if (key) return [...parent.querySelectorAll(`[data-key="${CSS.escape(key)}"]`)];
+  const ofKind = [...parent.querySelectorAll(element.localName)];
+  return ofKind.filter((one) => one.textContent === element.textContent);
 }
 
 /** A placeholder for content that is missing or failed to load. @param {unknown} reason */

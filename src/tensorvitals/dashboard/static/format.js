@@ -61,6 +61,19 @@ export function shortName(name, width) {
   return text;
 }
 
+/**
+ * Shorten names by the words that they all begin with, so that what tells them apart is seen.
+ * @param {string[]} names
+ */
+export function distinctParts(names) {
+  const words = names.map((name) => name.split(/(?<=[/_ ,-])/));
+  const first = words[0]?.findIndex((word, at) =>
+    words.some((own) => own[at] !== word || at === own.length - 1),
+  );
+  const isShort = names.length < 2 || names.every((name) => name.length <= 16);
+  return isShort || !first ? names : words.map((own) => `…${own.slice(first).join("")}`);
+}
+
 /** A config value. @param {unknown} value */
 export function setting(value) {
   if (value === undefined) return "–";

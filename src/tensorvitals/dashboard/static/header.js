@@ -1,62 +1,105 @@
-// The bar at the top: the views, the chosen runs, and the theme.
+// The bar at the top: the views, the chosen runs with their states and alarms, and the theme.
 
 import { isOffline } from "./api.js";
 import { fill, h, svg } from "./dom.js";
+import * as format from "./format.js";
 import * as state from "./state.js";
 import { isDark, runColor } from "./theme.js";
 
-const MOST_CHIPS = 4;
-
 /**
- * @param {HTMLElement} bar
- * @param {import("./views.js").View[]} views
- * @param {string} shown
- * @param {Record<string, {state: string}>} pulses
+ * @typedef {object} Pulse
+ * @property {string} state
+ * @property {string} stamp It changes when the run's files do.
+ * @property {Record<string, string>} damage
+ * @property {{key: string, severity: string, text: string}[]} alarms The likeliest cause first.
  */
-export function drawHeader(bar, views, shown, pulses) {
-  const runs = state.all("run");
-  const tabs = views.map(({ id, title }, index) => {
-    const attributes = { href: state.link({ view: id }), title: `Press ${index + 1}` };
-    return h("a", { ...attributes, "aria-current": id === shown && "page", "data-key": id }, title);
-  });
-  const chips = runs.slice(0, MOST_CHIPS).map((run) => chip(run, runs, pulses[run]?.state));
-  const more = runs.length > MOST_CHIPS && `+${runs.length - MOST_CHIPS}`;
-  fill(
-    bar,
-    h("span", { class: "brand" }, logo(), h("span", {}, "tensorvitals")),
-    h("nav", { "aria-label": "Views" }, tabs),
-    h(
-      "div",
-      { class: "chips" },
-      chips,
-      more && h("a", { href: state.link({ view: "runs" }) }, more),
-    ),
-    h(
-      "button",
-      {
-        type: "button",
-        class: "quiet",
-        "aria-label": `Use the ${isDark() ? "light" : "dark"} theme`,
-        "data-key": "theme",
-        onclick: () => state.set({ theme: isDark() ? "light" : "dark" }),
-      },
-      "◐",
-    ),
-  );
+
+// The bar's width without chips, and the width of a chip that can still be read.
+const [TAKEN_PX, CHIP_PX] = [720, 170];
+
+/** @param {import("./views.js").View[]} views */
+export function header(views) {
+  const tabs = views.map(({ title }, index) => h("a", { title: `Press ${index + 1}` }, title));
+  const chips = h("div", { class: "chips" });
+  const news = h("span", { class: "unseen", role: "status" });
+  const onclick = () => state.set({ theme: isDark() ? "light" : "dark" });
+  const theme = h("button", { type: "button", class: "quiet", onclick }, "◐");
+  const brand = h("span", { class: "brand" }, logo(), h("span", {}, "tensorvitals"));
+  const nav = h("nav", { "aria-label": "Views" }, tabs);
+  /** Each run's state and alarms as the user last saw them. @type {Map<string, Pulse>} */
+  const seen = new Map();
+
+  return {
+    element: h("header", {}, brand, nav, chips, news, theme),
+    /** @param {string} shown The view. @param {Record<string, Pulse>} pulses */
+    draw(shown, pulses) {
+      for (const [index, { id }] of views.entries()) {
+        tabs[index].href = state.link({ view: id });
+        tabs[index].ariaCurrent = id === shown ? "page" : null;
+      }
+      theme.ariaLabel = `Use the ${isDark() ? "light" : "dark"} theme`;
+
+      const names = state.all("run");
+      const labels = format.distinctParts(names);
+      const runs = names.map((name, index) => {
+        const pulse = !isOffline && Object.hasOwn(pulses, name) ? pulses[name] : undefined;
+        if (pulse && (!seen.has(name) || (shown === "overview" && !index))) seen.set(name, pulse);
+        const before = seen.get(name);
+        const known = before?.alarms.map(({ key }) => key);
+        const newAlarm = pulse?.alarms.find(({ key }) => !known?.includes(key));
+        return {
+          name,
+          label: labels[index],
+          pulse,
+          newAlarm,
+          isNew: pulse?.state !== before?.state,
+        };
+      });
+      // Where they do not all fit, a run with news comes before the others.
+      const changed = runs.filter((run) => run.newAlarm || run.isNew);
+      const room = Math.max(Math.floor((innerWidth - TAKEN_PX) / CHIP_PX), changed.length ? 2 : 1);
+      const fitting = [...new Set([...runs.slice(0, 1), ...changed, ...runs])].slice(0, room);
+      const rest = runs.filter((run) => !fitting.includes(run)).map((run) => run.name);
+      const more = { href: state.link({ view: "runs" }), title: rest.join("\n") };
+      fill(
+        chips,
+        runs.filter((run) => fitting.includes(run)).map(chip),
+        rest.length > 0 && h("a", more, `+${rest.length}`),
+      );
+      const said = changed.map((run) => `${run.name}: ${run.newAlarm?.text ?? run.pulse?.state}`);
+      if (news.textContent !== said.join(". ")) fill(news, said.join(". "));
+    },
+  };
 }
 
-/** @param {string} run @param {string[]} runs @param {string | undefined} runState */
-function chip(run, runs, runState) {
-  const others = runs.filter((other) => other !== run);
-  const toFront = { href: state.link({ run: [run, ...others] }), "data-key": `focus ${run}` };
-  const drop = { href: state.link({ run: others }), "aria-label": `Drop ${run}` };
+/** @param {{name: string, label: string, pulse?: Pulse, newAlarm?: Pulse["alarms"][0], isNew: boolean}} run */
+function chip({ name, label, pulse, newAlarm, isNew }) {
+  const others = state.all("run").filter((other) => other !== name);
+  const isFocus = name === state.run();
+  const toFront = { run: [name, ...others] };
+  const drop = { href: state.link({ run: others }), "aria-label": `Drop ${name}` };
+  const alarm = newAlarm ?? pulse?.alarms[0];
+  const isPlain =
+    pulse?.state === "imported" || (pulse?.state === "finished" && !isFocus && !isNew);
+  const stateText = pulse?.state === "running" ? "live" : pulse?.state;
   return h(
     "span",
-    { class: run === runs[0] ? "chip focus" : "chip", title: run },
-    h("i", { class: "dot", style: `background:${runColor(run)}` }),
-    h("a", { class: "name", ...toFront }, run),
-    runState === "running" && !isOffline && h("span", { class: "badge running" }, "live"),
-    others.length > 0 && h("a", drop, "×"),
+    { class: isFocus ? "chip focus" : "chip", title: name },
+    h("i", { class: "dot", style: `background:${runColor(name)}` }),
+    h("a", { class: "name", href: state.link(toFront), "data-key": `focus ${name}` }, label),
+    pulse && !isPlain && h("span", { class: `badge ${pulse.state}` }, stateText),
+    alarm &&
+      h(
+        "a",
+        {
+          class: `badge alarm ${alarm.severity} ${newAlarm ? "new" : ""}`,
+          href: state.link({ ...toFront, view: "overview" }),
+          title: alarm.text,
+          "data-key": `alarm ${name}`,
+        },
+        newAlarm ? "new alarm" : "alarm",
+      ),
+    others.length > 0 && h("a", { ...drop, "data-key": `drop ${name}` }, "×"),
   );
 }
 

@@ -7,6 +7,8 @@
  * @property {string} title
  * @property {boolean} [worksOffline] It is part of the HTML report.
  * @property {boolean} [spansFolder] It needs no chosen run, and is updated as time passes.
+ * @property {boolean} [offersRuns] It is updated when the folder's runs change, and given their names.
+ * @property {string[]} [pausedBy] The keys of the state that stop it from following a live run.
  * @property {() => Promise<{open: Open}>} load Its code is fetched when it is first shown.
  */
 
@@ -15,7 +17,7 @@
  * and whenever the state, the theme or the chosen runs' files change, never twice at a time. `stamp`
  * differs only when the chosen runs or their files do. It may throw `Empty`, or any error, to show a
  * message in place of `root`.
- * @typedef {(root: HTMLElement) => (stamp: string) => Promise<void>} Open
+ * @typedef {(root: HTMLElement) => (stamp: string, names: string[]) => Promise<void>} Open
  */
 
 /** @type {View[]} */
@@ -24,14 +26,33 @@ export const VIEWS = [
   {
     id: "overview",
     title: "Overview",
+    pausedBy: ["to"],
     worksOffline: true,
     load: () => import("./views/overview.js"),
   },
-  { id: "layers", title: "Layers", worksOffline: true, load: () => import("./views/layers.js") },
-  { id: "metrics", title: "Metrics", worksOffline: true, load: () => import("./views/metrics.js") },
-  { id: "tensors", title: "Tensors", load: () => import("./views/tensors.js") },
+  {
+    id: "layers",
+    title: "Layers",
+    pausedBy: ["to"],
+    worksOffline: true,
+    load: () => import("./views/layers.js"),
+  },
+  {
+    id: "metrics",
+    title: "Metrics",
+    pausedBy: ["to", "until"],
+    worksOffline: true,
+    load: () => import("./views/metrics.js"),
+  },
+  { id: "tensors", title: "Tensors", pausedBy: ["step"], load: () => import("./views/tensors.js") },
   { id: "graph", title: "Graph", load: () => import("./views/graph.js") },
-  { id: "compare", title: "Compare", load: () => import("./views/compare.js") },
-  { id: "profile", title: "Profile", load: () => import("./views/profile.js") },
+  {
+    id: "compare",
+    title: "Compare",
+    offersRuns: true,
+    pausedBy: ["to"],
+    load: () => import("./views/compare.js"),
+  },
+  { id: "profile", title: "Profile", pausedBy: ["to"], load: () => import("./views/profile.js") },
   { id: "samples", title: "Samples", load: () => import("./views/samples.js") },
 ];

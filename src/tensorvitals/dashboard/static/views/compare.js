@@ -1,7 +1,7 @@
 // Why the first two chosen runs differ.
 
 import { asker, Empty } from "../api.js";
-import { choice, unzoom } from "../controls.js";
+import { choice, setOptions, unzoom } from "../controls.js";
 import { curveChart } from "../curve.js";
 import { fill, h } from "../dom.js";
 import * as state from "../state.js";
@@ -40,7 +40,7 @@ export function open(root) {
     h("div", { class: "charts" }, mapCard, curveCard),
     rest,
   );
-  const [askRuns, askDiff, askMap] = ["runs/names", "compare/diff", "compare/map"].map(asker);
+  const [askDiff, askMap] = ["compare/diff", "compare/map"].map(asker);
   const [askNames, askSeries] = ["metrics/names", "metrics/series"].map((route) => [
     asker(route),
     asker(route),
@@ -72,9 +72,7 @@ export function open(root) {
     await curve.draw(await Promise.all(lines), { marks, height: 270 });
   }
 
-  return async (stamp) => {
-    /** @type {{names: string[]}} */
-    const { names } = await askRuns({}, stamp);
+  return async (stamp, names) => {
     const [a, b] = pickers.map((picker) => picker.sync(names));
     const [rtol, atol] = tolerances.map((one) => one.sync());
     zoom.sync();
@@ -124,7 +122,6 @@ function runPicker(letter, place) {
   /** @returns {void} */
   const onchange = () => state.set({ run: withRun(place, select.value) }, { push: true });
   const select = h("select", { "aria-label": `Run ${letter}`, onchange });
-  let shown = "";
   return {
     element: h("label", { class: "control" }, letter, select),
     /** @param {string[]} names */
@@ -134,16 +131,8 @@ function runPicker(letter, place) {
       const offered = [...new Set([run, ...names])].filter(
         (name) => name && (b || name !== a || !place),
       );
-      if (shown !== JSON.stringify(offered)) {
-        shown = JSON.stringify(offered);
-        const prompt = h("option", { value: "", hidden: true }, "Choose a run");
-        fill(
-          select,
-          prompt,
-          offered.map((name) => h("option", { value: name }, name)),
-        );
-      }
-      select.value = run;
+      const pairs = offered.map((name) => [name, name]);
+      setOptions(select, run ? pairs : [["", "Choose a run"], ...pairs], run);
       return run;
     },
   };
