@@ -49,10 +49,9 @@ def test_a_run_is_summed_up_without_its_first_step(tmp_path):
         writer.add_timing(timing)
     writer.close(last_step=999)
     summary = steps.summarize(steps.trace_of(RunReader(writer.path)))
-    (split,), (history,) = summary.ranks, summary.history
+    (split,) = summary.ranks
     assert list(split.parts.values()) == pytest.approx([0.1, 0.2, 0.3, 0.4])
     assert [split.mean, split.median, split.p95] == pytest.approx([1, 1, 1])
-    assert history.parts["tail"] == pytest.approx([0.4] * 200)
     assert json.loads(strict_json.dumps(summary))["ranks"][0]["steps"] == 999
     assert build_report(writer.path).step_time == split
     assert "data 10% · forward 20% · backward 30% · tail 40%" in in_one_line(split).plain

@@ -3,9 +3,12 @@ import json
 import profiled
 import pytest
 from crossing import slow
+from dashboard.browsing import state_of
 from playwright.sync_api import expect
+from recorded import start
 
 import tensorvitals as vitals
+from tensorvitals.core.records import pack_timing
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,33 @@ def test_the_slow_layer_is_advised_listed_first_and_leads_to_the_layer_map(visit
     expect(card(page, "Layers").locator("tbody tr")).to_have_count(4)
     first.press("Enter")
     page.wait_for_url("**view=layers**")
+
+
+def test_a_stall_of_one_step_is_read_at_its_step_at_any_zoom(visit, tmp_path):
+    writer = start(tmp_path, world_size=1)
+    for step in range(4001):
+        data = 2.0 if step == 2010 else 0.003 + step % 7 / 1e4
+        memory = [2**20 * (100 + step % 50), float("nan")]
+        writer.add_timing(pack_timing(step, step, [data, 0, 0, 0.01, 0.02, 0.001, 0], memory))
+    writer.close(last_step=4000)
+    page = visit(tmp_path, view="profile", run="run")
+    times, memory = (card(page, title) for title in ("Parts of a step, ms", "Memory, MiB"))
+    box = times.locator(".curve-area").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 2009 / 3999, box["y"] + 5)
+    stall = ["step 2,010", "2000 msdata", "10 msforward", "20 msbackward", "1 mstail"]
+    expect(times.locator(".curve-readout > *")).to_have_text(stall)
+
+    page.mouse.move(0, 0)
+    page.evaluate("location.hash += '&from=2009&to=2030'")
+    expect(memory.locator(".curve-x").last).to_have_text("2,030")
+    times.locator(".curve-area").press("Home")
+    expect(times.locator(".curve-readout")).to_contain_text("3 msdata")
+    page.keyboard.press("ArrowRight")
+    expect(times.locator(".curve-readout > *")).to_have_text(stall)
+    expect(memory.locator(".curve-readout b")).to_have_text("110 MiB")
+    page.get_by_role("button", name="All steps").click()
+    expect(times.locator(".curve-x").last).to_have_text("4,000")
+    assert "from" not in state_of(page)
 
 
 @pytest.mark.slow

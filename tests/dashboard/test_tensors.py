@@ -144,6 +144,69 @@ def test_a_slice_is_chosen_zoomed_and_kept_through_steps_and_a_reload(visit, run
     expect(chosen_value(page)).to_have_text(str(CUBE[1, 40, 301] + np.float32(2)))
 
 
+@pytest.mark.slow
+def test_the_picture_follows_an_index_outside_the_zoom(visit, runs):
+    zoom = {"tensors.window": "0,10,0,10", "tensors.at": "0,1,1"}
+    page = visit(runs, view="tensors", run="dumped", layer="cube", **zoom)
+    page.get_by_label("Index of axis 2").fill("600")
+    page.keyboard.press("Enter")
+    expect(chosen_value(page)).to_have_text(str(CUBE[0, 1, 600]))
+    expect(page.locator(".heatmap .ticks")).to_contain_text("600")
+    expect(page.locator(".heatmap .mark")).to_have_count(1)
+
+
+@pytest.mark.slow
+def test_title_and_picture_change_together_however_late_a_response_is(visit, runs):
+    page = visit(runs, view="tensors", run="dumped", layer="scalar")
+    held = []
+    page.route("**/tensors/plane?*name=flags*", lambda route: held.append(route))
+    with page.expect_request("**/tensors/plane?*"):
+        page.get_by_role("listbox").get_by_text("flags").click()
+    expect(page.locator(".inspector h2")).to_contain_text("scalar")
+    page.get_by_role("listbox").get_by_text("waves").click()
+    held[0].continue_()
+    settle(page)
+    expect(page.locator(".inspector h2")).to_contain_text("waves")
+    expect(page.locator(".values td")).to_have_text(["3+4j", "1j"])
+
+
+@pytest.mark.slow
+def test_a_signal_changes_the_picture_and_a_refresh_keeps_a_typed_index(visit, tmp_path):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 20))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    x = torch.ones(2, 3)
+    expected = model(x).detach().numpy()
+    options = {"dump": "0,2", "rules": [], "audit": False, "system": False}
+    with vitals.watch(model, optimizer, dir=tmp_path, name="a", **options) as run:
+
+        def train():
+            for _ in range(2):
+                (7 * model(x)).sum().backward()
+                optimizer.step()
+            run.flush()
+
+        train()
+        page = visit(tmp_path, view="tensors", run="a", layer="1", signal="output")
+        for signal, value in {
+            "output_grad": "7.0",
+            "weight": str(model[1].weight.detach().numpy()[0, 0]),
+            "output": str(expected[0, 0]),
+        }.items():
+            page.get_by_label("Signal").select_option(signal)
+            expect(page.locator(".inspector h2 .badge")).to_have_text(signal)
+            expect(chosen_value(page)).to_have_text(value)
+
+        index = page.get_by_label("Index of axis 1")
+        index.select_text()
+        page.keyboard.type("1")
+        train()
+        expect(page.get_by_label("Step", exact=True).locator("option")).to_have_count(2)
+    expect(page.locator(".badge.running")).to_have_count(0)
+    page.keyboard.type("7\n")
+    expect(index).to_have_value("17")
+    expect(chosen_value(page)).to_have_text(str(expected[0, 17]))
+
+
 def test_every_kind_of_tensor_is_shown_exactly_and_names_stay_text(visit, runs):
     page = visit(runs, view="tensors", run="dumped", layer="cube")
     page.get_by_role("listbox").press("ArrowDown")

@@ -34,7 +34,6 @@ from tensorvitals.store.read.step_set import StepSet
 Timings = NDArray[np.void]
 
 JOINED = "forward_and_backward"  # MindSpore does not tell them apart
-_HISTORY_POINTS = 200
 _LATEST_STEPS = 10_000
 # Below these thresholds, a saving is negligible or just noise.
 _MIN_STEPS = 10
@@ -67,6 +66,10 @@ class StepTrace:
             if part not in OPTIONAL_PHASES or any(own[part].any() for own in self.timings.values())
         }
 
+    def typical_steps(self, rank: int) -> Timings:
+        """Return a rank's timings without the first step and the aborted ones."""
+        return _typical_steps(self.timings[rank], self.cut_short.get(rank, []))
+
 
 @dataclass(frozen=True)
 class StepBreakdown:
@@ -89,18 +92,6 @@ class StepBreakdown:
 
 
 @dataclass(frozen=True)
-class StepTimeHistory:
-    """The mean time of each phase over chunks of one rank's steps.
-
-    `steps` holds the first step of each chunk.
-    """
-
-    rank: int
-    steps: list[int]
-    parts: dict[str, list[float]]
-
-
-@dataclass(frozen=True)
 class SlowRank:
     """A straggler, and the phase in which it is slow."""
 
@@ -117,7 +108,6 @@ class StepSummary:
     imported_from: str | None
     parts: list[str]
     ranks: list[StepBreakdown]  # empty if there is only a timeline summary
-    history: list[StepTimeHistory]
     slow_rank: SlowRank | None
     sees_optimizer: bool
     timelines: list[TimelineSummary]
@@ -146,15 +136,11 @@ def trace_of_mindspore(path: Path) -> StepTrace:
 def summarize(trace: StepTrace) -> StepSummary | None:
     if not trace.timings and not trace.timelines:
         return None
-    usual = {
-        rank: _typical_steps(own, trace.cut_short.get(rank, []))
-        for rank, own in sorted(trace.timings.items())
-    }
+    usual = {rank: trace.typical_steps(rank) for rank in sorted(trace.timings)}
     return StepSummary(
         imported_from=trace.imported_from,
         parts=list(trace.fields),
         ranks=[_breakdown(rank, own, trace.fields) for rank, own in usual.items()],
-        history=[_history(rank, own, trace.fields) for rank, own in usual.items()],
         slow_rank=_slow_rank(trace, usual),
         sees_optimizer=trace.sees_optimizer,
         timelines=trace.timelines,
@@ -262,16 +248,6 @@ def _breakdown(rank: int, timings: Timings, fields: dict[str, str]) -> StepBreak
         typical_between=winsorized_mean(timings["between"]),
         stalls=int((timings["data"] + timings["between"] > 2 * median).sum()),
     )
-
-
-def _history(rank: int, timings: Timings, fields: dict[str, str]) -> StepTimeHistory:
-    starts = np.arange(0, len(timings), math.ceil(len(timings) / _HISTORY_POINTS))
-    sizes = np.diff(starts, append=len(timings))
-    means = {
-        part: (np.add.reduceat(timings[name], starts) / sizes).tolist()
-        for part, name in fields.items()
-    }
-    return StepTimeHistory(rank, timings["step"][starts].tolist(), means)
 
 
 def _slow_rank(trace: StepTrace, timings: dict[int, Timings]) -> SlowRank | None:

@@ -1,7 +1,8 @@
 // Where time and memory go: the advice, the step's parts on each rank, and the deep profile.
 
-import { ask, Empty } from "../api.js";
-import { choice, search } from "../controls.js";
+import { asker, Empty } from "../api.js";
+import { choice, search, unzoom } from "../controls.js";
+import { zoomOf } from "../curve/cursor.js";
 import { curveChart } from "../curve.js";
 import { fill, h, notice, withCode } from "../dom.js";
 import * as state from "../state.js";
@@ -11,7 +12,8 @@ import { bar, card, duration, keyed, partColor, percent, table } from "./profile
 
 /** @typedef {import("./profile/types.js").Performance} Performance */
 
-const CHART = { height: 130, legend: false };
+const CHART = { height: 160, legend: true };
+const PX_TO_BUCKET = 3; // each bucket keeps the extremes of every part
 const NO_DEEP_PROFILE =
   "For time by layer and op, call `run.profile()`, or ask a running job with " +
   "`tensorvitals profile --request 3`.";
@@ -37,16 +39,27 @@ export function open(root) {
     card("Parts of a step, ms", times.element),
     memoryCard,
   );
-  const ranks = h("div", { class: "toolbar" }, rank.element);
-  root.append(top, ranks, charts, h("div", { class: "stack" }, deepTop, deepCards));
-  /** @type {{stamp: string, found: Performance} | undefined} */
-  let known;
+  const zoom = unzoom();
+  const hint = h(
+    "span",
+    { class: "faint" },
+    "Single steps, without the first. Drag across a chart to zoom.",
+  );
+  const tools = h(
+    "div",
+    { class: "toolbar over-steps" },
+    h("h2", {}, "Step by step"),
+    rank.element,
+    hint,
+    zoom.element,
+  );
+  root.append(top, tools, charts, h("div", { class: "stack" }, deepTop, deepCards));
+  const [askSummary, askHistory] = ["profile/summary", "profile/history"].map(asker);
 
   return async (stamp) => {
-    if (known?.stamp !== stamp) {
-      known = { stamp, found: await ask("profile/summary", { run: state.run() }) };
-    }
-    const { found } = known;
+    const run = state.run();
+    /** @type {Performance} */
+    const found = await askSummary({ run }, stamp);
     const { steps, profile, problems } = found;
     if (!steps && !profile) {
       if (problems.length) throw new Error(problems.join(" "));
@@ -54,14 +67,23 @@ export function open(root) {
     }
     const numbers = (steps ?? profile)?.ranks.map((one) => String(one.rank)) ?? [];
     const chosen = Number(rank.sync(numbers, String(steps?.slow_rank?.rank)));
-    ranks.hidden = numbers.length < 2;
+    rank.element.hidden = numbers.length < 2;
+    zoom.sync();
+    const [from, to] = zoomOf("step");
+    const width = Math.ceil(root.clientWidth / PX_TO_BUCKET);
+    // The summary has already said why timings cannot be read.
+    /** @type {import("./profile/types.js").History} */
+    const history = steps
+      ? await askHistory({ run, rank: chosen, from, to, width }, stamp)
+      : { parts: [], memory: [] };
     const failures = problems.map((problem) => notice(new Error(problem)));
     fill(top, failures, adviceCard(found.advice), steps && splitCard(steps));
 
-    const usage = memoryLines(found, chosen);
-    memoryCard.hidden = !usage.length;
-    await times.draw(timeLines(found, chosen), CHART);
-    await memory.draw(usage, { ...CHART, legend: usage.length > 1 });
+    memoryCard.hidden = !history.memory.length;
+    const parts = history.parts.map((line) => scaled(line, 1e3, partColor(line.name)));
+    const usage = history.memory.map((line, at) => scaled(line, 2 ** -20, palette()[at]));
+    await times.draw(parts, { ...CHART, unit: "ms" });
+    await memory.draw(usage, { ...CHART, unit: "MiB" });
 
     const deep = profile?.ranks.find((one) => one.rank === chosen);
     deepTop.hidden = !deep;
@@ -113,33 +135,7 @@ function splitCard({ parts, ranks, slow_rank }) {
   return card("A step", h("div", { class: "scrolls split" }, split));
 }
 
-/** @param {Performance} found @param {number} rank */
-function timeLines({ steps }, rank) {
-  const history = steps?.history.find((one) => one.rank === rank);
-  return Object.entries(history?.parts ?? {}).map(([name, seconds]) => {
-    return {
-      name,
-      color: partColor(name),
-      x: history?.steps ?? [],
-      y: seconds.map((one) => one * 1e3),
-    };
-  });
-}
-
-/** @param {Performance} found @param {number} rank */
-function memoryLines({ memory }, rank) {
-  const own = memory?.ranks.find((one) => one.rank === rank);
-  return Object.entries({ resident: own?.host, device: own?.device }).flatMap(
-    ([name, usage], at) =>
-      usage
-        ? [
-            {
-              name,
-              color: palette()[at],
-              x: usage.steps,
-              y: usage.history.map((one) => one / 2 ** 20),
-            },
-          ]
-        : [],
-  );
+/** @param {{name: string, x: number[], y: number[]}} line @param {number} factor @param {string} color */
+function scaled(line, factor, color) {
+  return { ...line, color, y: line.y.map((value) => value * factor) };
 }

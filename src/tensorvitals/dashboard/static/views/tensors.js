@@ -26,7 +26,7 @@ const NO_ARRAYS = "This log holds no tensors. Of other tools' files, only a Mind
 /** @type {import("../views.js").Open} */
 export function open(root) {
   const filter = search("Filter tensors", "tensors.filter");
-  const signal = choice("Signal", "tensors.only");
+  const signal = choice("Signal", "tensors.only", { "tensors.window": null });
   const [step, rank] = [choice("Step", "step"), choice("Rank", "rank")];
   /** @type {{key: string, listing: Listing} | undefined} */
   let loaded;
@@ -47,12 +47,13 @@ export function open(root) {
   );
 
   return async (stamp) => {
+    const run = state.run();
     const [atStep, atRank] = [whole("step"), whole("rank")];
     const key = JSON.stringify([stamp, atStep, atRank]);
     if (loaded?.key !== key) {
       loaded = {
         key,
-        listing: await ask("tensors/list", { run: state.run(), step: atStep, rank: atRank }),
+        listing: await ask("tensors/list", { run, step: atStep, rank: atRank }),
       };
     }
     const { listing } = loaded;
@@ -71,9 +72,9 @@ export function open(root) {
     const passing = listing.tensors.filter(
       (one) => (!only || one.signal === only) && passes(format.layer(one.name)),
     );
-    const chosen = chosenAmong(listing.tensors, passing, listing.culprit);
+    const chosen = chosenAmong(listing.tensors, passing, listing.culprit, only);
     list.draw(passing, listing.tensors.length, chosen);
-    await detail.draw(stamp, chosen, listing.step, listing.rank);
+    await detail.draw(stamp, chosen, { run, step: listing.step, rank: listing.rank });
   };
 }
 

@@ -11,14 +11,11 @@ export interface Advice {
 export interface Steps {
   parts: string[];
   ranks: { rank: number; parts: Record<string, number>; mean: number; p95: number }[];
-  history: { rank: number; steps: number[]; parts: Record<string, number[]> }[];
   slow_rank: { rank: number; part: string } | null;
 }
 
-export interface Usage {
-  steps: number[];
-  history: number[];
-}
+/** What profile/history answers, in seconds and bytes. */
+export type History = Record<"parts" | "memory", { name: string; x: number[]; y: number[] }[]>;
 
 export interface Deep {
   rank: number;
@@ -74,7 +71,6 @@ export interface Performance {
   advice: Advice[];
   problems: string[];
   steps: Steps | null;
-  memory: { ranks: { rank: number; host: Usage | null; device: Usage | null }[] } | null;
   profile: { ranks: Deep[]; missing_ranks: number[]; steps_since: number } | null;
   costs: { modules: Cost[]; not_traced: string | null } | null;
   fusion: { groups: Group[] } | null;

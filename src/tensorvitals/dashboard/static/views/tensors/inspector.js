@@ -1,15 +1,17 @@
 // The chosen tensor: what it is, its statistics, and a plane of it.
 
-import { ask } from "../../api.js";
+import { asker } from "../../api.js";
 import { fill, h, notice } from "../../dom.js";
 import * as format from "../../format.js";
 import { heatMap } from "../../heatmap.js";
 import * as state from "../../state.js";
+import { isDark } from "../../theme.js";
 import { formOf, kindOf } from "./list.js";
 import { mapOptions, valueTable } from "./picture.js";
 import { goTo, hasIndex, sliceControls, sliceOf, windowAsked, zoomed } from "./slice.js";
 
 /** @typedef {import("./list.js").Tensor} Tensor */
+/** @typedef {{run: string, step: number, rank: number}} Source */
 /**
  * @typedef {object} About
  * @property {number[] | null} shape
@@ -33,33 +35,35 @@ export function inspector() {
   const [controls, map] = [sliceControls(), heatMap()];
   const [moves, numbers] = [h("div", { class: "moves" }), h("div", { class: "scrolls" })];
   const body = h("div", { class: "body" }, controls.element, map.element, moves, numbers);
-  /** @type {{key: string, about: About} | undefined} */
-  let loaded;
+  const [askAbout, askPlane] = ["tensors/about", "tensors/plane"].map(asker);
+  let drawn = "";
 
-  /** Return why there is no picture, if there is none.
-   * @param {string} stamp @param {Tensor} tensor @param {number} step @param {number} rank
+  /**
+   * Return why there is no picture, if there is none. The title changes together with the picture.
+   * @param {string} stamp @param {Tensor} tensor @param {Source} source
    */
-  async function show(stamp, tensor, step, rank) {
+  async function show(stamp, tensor, source) {
     const { name, signal, slot, call, mode } = tensor;
-    const asked = { run: state.run(), name, signal, slot, call, mode, step, rank };
-    const key = JSON.stringify([stamp, asked]);
-    if (loaded?.key !== key) loaded = { key, about: await ask("tensors/about", asked) };
-    const { shape, summary } = loaded.about;
-    fill(head, heading(tensor, loaded.about));
-    if (!summary || !shape) return `It was listed, but not saved: ${tensor.missing}`;
-    if (!summary.count) return "It is empty.";
+    const asked = { ...source, name, signal, slot, call, mode };
+    /** @type {About} */
+    const about = await askAbout(asked, stamp);
+    const { shape, summary } = about;
+    if (!summary?.count || !shape) {
+      fill(head, heading(tensor, source, about));
+      return summary && shape ? "It is empty." : `It was listed, but not saved: ${tensor.missing}`;
+    }
     if (summary.places.nan && !hasIndex()) goTo(summary.places.nan);
     const slice = sliceOf(shape);
     const { rows, columns, at } = slice;
+    const part = { ...asked, rows, columns, at: at.join(), ...windowAsked() };
     /** @type {import("./picture.js").Plane} */
-    const plane = await ask("tensors/plane", {
-      ...asked,
-      rows,
-      columns,
-      at: at.join(),
-      ...windowAsked(),
-    });
+    const plane = await askPlane(part, stamp);
+    // A live run's new steps change nothing here, and a redraw would lose a selection or a click.
+    const wanted = JSON.stringify([part, about, plane.table, location.hash, isDark()]);
+    if (drawn === wanted && !body.hidden) return;
+    drawn = wanted;
     body.hidden = false;
+    fill(head, heading(tensor, source, about));
     controls.draw(slice);
     map.draw(mapOptions(plane, slice, tensor.dtype?.startsWith("complex") ? "magnitude" : "value"));
     fill(moves, movesFor(plane, slice, summary.places));
@@ -68,18 +72,18 @@ export function inspector() {
 
   return {
     element: h("section", { class: "card inspector" }, head, message, body),
-    /** @param {string} stamp @param {Tensor | undefined} tensor @param {number} step @param {number} rank */
-    async draw(stamp, tensor, step, rank) {
+    /** @param {string} stamp @param {Tensor | undefined} tensor @param {Source} source */
+    async draw(stamp, tensor, source) {
       if (!tensor) fill(head);
       const layer = state.get("layer");
       const absent =
         layer === null
           ? "No tensor matches."
-          : `Step ${step} has nothing saved of ${format.layer(layer)}.`;
+          : `Step ${source.step} has nothing saved of ${format.layer(layer)}.`;
       // One damaged tensor leaves the list working.
       const reason = tensor
-        ? await show(stamp, tensor, step, rank).catch((error) => {
-            fill(head, title(tensor));
+        ? await show(stamp, tensor, source).catch((error) => {
+            fill(head, title(tensor, source));
             return error;
           })
         : absent;
@@ -89,9 +93,9 @@ export function inspector() {
   };
 }
 
-/** @param {Tensor} tensor */
-function title(tensor) {
-  const form = h("code", { class: "faint" }, formOf(tensor));
+/** @param {Tensor} tensor @param {Source} source */
+function title(tensor, { step }) {
+  const form = h("code", { class: "faint" }, `${formOf(tensor)}, ${format.steps(step, step)}`);
   return h(
     "h2",
     {},
@@ -103,8 +107,8 @@ function title(tensor) {
   );
 }
 
-/** @param {Tensor} tensor @param {About} about */
-function heading(tensor, { node, summary }) {
+/** @param {Tensor} tensor @param {Source} source @param {About} about */
+function heading(tensor, source, { node, summary }) {
   const href = node && state.link({ view: "graph", layer: node.name, "graph.node": null });
   const figures = Object.entries(FIGURES).map(([key, label]) => {
     const value = summary?.[key];
@@ -113,7 +117,7 @@ function heading(tensor, { node, summary }) {
     return h("div", { class: isCount && value ? key : null }, h("dt", {}, label), shown);
   });
   return [
-    title(tensor),
+    title(tensor, source),
     node &&
       h(
         "p",

@@ -103,19 +103,30 @@ export function tensorList() {
 
 /**
  * The state's layer, in the state's signal if it was saved. With no layer, the culprit or the first.
- * @param {Tensor[]} all @param {Tensor[]} passing @param {string | null} culprit
+ * If only one signal is listed, it is of that signal: the layer's own, its parameter's or module's,
+ * or else the first.
+ * @param {Tensor[]} all @param {Tensor[]} passing @param {string | null} culprit @param {string} only
  */
-export function chosenAmong(all, passing, culprit) {
+export function chosenAmong(all, passing, culprit, only) {
   const layer = state.get("layer");
-  const named = all.filter((one) => one.name === (layer ?? culprit));
-  const ofSignal = named.filter((one) => one.signal === (state.get("signal") ?? "output"));
+  const name = layer ?? culprit;
+  const named = all.filter((one) => one.name === name);
+  const ofSignal = named.filter((one) => one.signal === (only || state.get("signal") || "output"));
   const exact = ofSignal.find((one) => whichOf(one) === state.get("tensors.which"));
-  return exact ?? ofSignal[0] ?? named[0] ?? (layer === null ? passing[0] : undefined);
+  if (ofSignal.length) return exact ?? ofSignal[0];
+  if (!named.length && layer !== null) return undefined;
+  if (!only) return named[0] ?? passing[0];
+  const family = [name, parentOf(name ?? "")];
+  const relative =
+    passing.find((one) => parentOf(one.name) === name) ??
+    passing.find((one) => family.includes(one.name)) ??
+    passing.find((one) => family.includes(parentOf(one.name)));
+  return relative ?? passing[0];
 }
 
-/** The state in which it is chosen. @param {Tensor} tensor */
-export function choosing(tensor) {
-  return { layer: tensor.name, signal: tensor.signal, "tensors.which": whichOf(tensor) };
+/** @param {string} name */
+function parentOf(name) {
+  return name.split(".").slice(0, -1).join(".");
 }
 
 /** @param {Tensor} tensor */
@@ -135,7 +146,8 @@ export function formOf({ dtype, shape }) {
 
 /** @param {Tensor} tensor */
 function choose(tensor) {
-  state.set({ ...choosing(tensor), "tensors.window": null });
+  const { name: layer, signal } = tensor;
+  state.set({ layer, signal, "tensors.which": whichOf(tensor), "tensors.window": null });
 }
 
 /** @param {Tensor} tensor */

@@ -3,7 +3,7 @@
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import { INF, NAN } from "../../heatmap.js";
-import { goTo, indexAt, placeOf, zoomed } from "./slice.js";
+import { goTo, indexAt, isInside, placeOf, reveal, zoomed } from "./slice.js";
 
 /** @typedef {import("./slice.js").Slice} Slice */
 /**
@@ -25,7 +25,6 @@ export function mapOptions({ window, block: [height, width], cells }, slice, tit
   const first = cells[0].map((_, column) => left + column * width);
   const isShrunk = height * width > 1;
   const [row, column] = placeOf(slice, slice.at);
-  const isInSight = row >= top && row < bottom && column >= left && column < right;
   const cursor = {
     row: Math.floor((row - top) / height),
     column: Math.floor((column - left) / width),
@@ -46,7 +45,9 @@ export function mapOptions({ window, block: [height, width], cells }, slice, tit
     first,
     last: first.map((start) => Math.min(start + width, right) - 1),
     axis: slice.columns === null ? "" : `axis ${slice.columns}`,
-    marks: isInSight ? [{ ...cursor, text: "The table is centred here." }] : [],
+    marks: isInside([row, column], window)
+      ? [{ ...cursor, text: "The table is centred here." }]
+      : [],
     describe(row, column) {
       const starts = indexAt(slice, top + row * height, first[column]);
       const stops = indexAt(
@@ -64,8 +65,12 @@ export function mapOptions({ window, block: [height, width], cells }, slice, tit
       const at = indexAt(slice, top + row * height, first[column]);
       goTo(at, isShrunk ? zoomed(slice, at, window, 1) : undefined);
     },
-    onZoom: (from, to) =>
-      goTo(slice.at, from === null || to === null ? null : [top, bottom, from, to + 1]),
+    onZoom(from, to) {
+      if (from === null || to === null) return goTo(slice.at, null);
+      // The table follows the picture.
+      const at = indexAt(slice, row, Math.min(Math.max(column, from), to));
+      goTo(at, [top, bottom, from, to + 1]);
+    },
   };
 }
 
@@ -75,7 +80,7 @@ export function valueTable({ corner: [top, left], table }, slice) {
   /** @param {string} text @param {number} row @param {number} column */
   function cell(text, row, column) {
     const fault = /NaN|Inf/.exec(text)?.[0].toLowerCase();
-    const onclick = () => goTo(indexAt(slice, row, column));
+    const onclick = () => reveal(slice, indexAt(slice, row, column));
     return h(
       "td",
       { class: fault, "aria-current": `${row},${column}` === chosen && "true", onclick },

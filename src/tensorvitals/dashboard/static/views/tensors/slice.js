@@ -46,6 +46,18 @@ export function goTo(at, window) {
   state.set({ [AT]: at.join(), ...(window !== undefined && { [WINDOW]: window?.join() }) });
 }
 
+/** Go to an index. If it lies outside the zoom, the zoom moves there too. @param {Slice} slice @param {number[]} at */
+export function reveal(slice, at) {
+  const window = integers(WINDOW);
+  const isOutside = window.length === 4 && !isInside(placeOf(slice, at), window);
+  goTo(at, isOutside ? zoomed(slice, at, window, 0) : undefined);
+}
+
+/** @param {number[]} place A row and a column. @param {number[]} window */
+export function isInside([row, column], [top, bottom, left, right]) {
+  return row >= top && row < bottom && column >= left && column < right;
+}
+
 /**
  * A window around `at`, smaller than the given one for 1, larger for -1, and as large for 0.
  * @param {Slice} slice @param {number[]} at @param {number[]} window @param {number} direction
@@ -65,6 +77,16 @@ export function zoomed(slice, at, [top, bottom, left, right], direction) {
 export function sliceControls() {
   const element = h("div", { class: "toolbar" });
   let built = "";
+  /** @type {EventTarget | null} The input whose text has been edited, but not yet entered. */
+  let typing = null;
+  element.addEventListener("input", (event) => {
+    typing = event.target;
+  });
+  for (const type of ["change", "focusout"]) {
+    element.addEventListener(type, () => {
+      typing = null;
+    });
+  }
 
   /** @param {Slice} slice @param {"rows" | "columns"} side @param {string} label */
   function axisPicker({ shape, rows, columns }, side, label) {
@@ -85,7 +107,8 @@ export function sliceControls() {
     const onchange = () => {
       const index = Math.min(Math.max(Math.round(+input.value), 0), shape[axis] - 1);
       input.value = String(index);
-      goTo(sliceOf(shape).at.with(axis, index));
+      const slice = sliceOf(shape);
+      reveal(slice, slice.at.with(axis, index));
     };
     const named = { "aria-label": `Index of axis ${axis}`, "data-key": `axis ${axis}` };
     const input = h("input", { type: "number", min: 0, max: shape[axis] - 1, ...named, onchange });
@@ -97,7 +120,9 @@ export function sliceControls() {
     element,
     /** @param {Slice} slice */
     draw(slice) {
-      const { shape, rows, columns, at } = slice;
+      const { shape, rows, columns } = slice;
+      // The state may be ahead of the picture, and must not be undone under an arrow key.
+      const { at } = sliceOf(shape);
       if (built !== JSON.stringify([shape, rows, columns])) {
         built = JSON.stringify([shape, rows, columns]);
         const inputs = shape.map((_, axis) => indexInput(shape, axis));
@@ -111,7 +136,7 @@ export function sliceControls() {
         );
       }
       for (const [axis, input] of element.querySelectorAll("input").entries()) {
-        input.value = String(at[axis]);
+        if (input !== typing) input.value = String(at[axis]);
         input.classList.toggle("shown", axis === rows || axis === columns);
       }
     },
