@@ -4,7 +4,7 @@ import { isOffline } from "./api.js";
 import { fill, h, svg } from "./dom.js";
 import * as format from "./format.js";
 import * as state from "./state.js";
-import { isDark, runColor } from "./theme.js";
+import { isDark, runStyle, swatch } from "./theme.js";
 
 /**
  * @typedef {object} Pulse
@@ -85,7 +85,7 @@ function chip({ name, label, pulse, newAlarm, isNew }) {
   return h(
     "span",
     { class: isFocus ? "chip focus" : "chip", title: name },
-    h("i", { class: "dot", style: `background:${runColor(name)}` }),
+    swatch(runStyle(name)),
     h("a", { class: "name", href: state.link(toFront), "data-key": `focus ${name}` }, label),
     pulse && !isPlain && h("span", { class: `badge ${pulse.state}` }, stateText),
     alarm &&

@@ -5,7 +5,7 @@ import { choice, setOptions, unzoom } from "../controls.js";
 import { curveChart } from "../curve.js";
 import { fill, h } from "../dom.js";
 import * as state from "../state.js";
-import { runColor } from "../theme.js";
+import { runStyle } from "../theme.js";
 import { gapMap } from "./compare/map.js";
 import { sections, verdict } from "./compare/tables.js";
 
@@ -66,7 +66,7 @@ export function open(root) {
     const lines = runs.map(async (run, side) => {
       /** @type {import("../curve.js").Line} */
       const { x, y } = await askSeries[side]({ run, ...asked }, stamp);
-      return { x, y, name: `${"AB"[side]}: ${run}`, color: runColor(run) };
+      return { x, y, name: `${"AB"[side]}: ${run}`, ...runStyle(run) };
     });
     const marks = first ? [{ step: first.step, label: "First difference", severity: "error" }] : [];
     await curve.draw(await Promise.all(lines), { marks, height: 270 });

@@ -59,6 +59,7 @@ export function verdict({ verdict, summary, cause, explanation, first }) {
     ...there,
     view: "tensors",
     "tensors.at": found?.index.join(),
+    "tensors.only": null,
     "tensors.window": null,
   };
   const text = h(

@@ -43,7 +43,7 @@ export function nodeCard(tree) {
       names.slice(0, MOST_NEIGHBOURS).map((name) => linkTo(tree, name)),
       names.length > MOST_NEIGHBOURS && `and ${format.count(names.length - MOST_NEIGHBOURS)} more`,
     );
-  const tensors = { view: "tensors", layer: saved, "tensors.filter": null };
+  const tensors = { view: "tensors", layer: saved, "tensors.filter": null, "tensors.only": null };
   return h(
     "section",
     { class: "card node" },
