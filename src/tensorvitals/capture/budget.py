@@ -155,7 +155,8 @@ class Budget(StepListener):
         backend = self._recorder.backend
         uses_ops = isinstance(backend, AsyncBackend) and backend.reads_with_ops()
         probes = self._recorder.probe_costs.values()
-        read_share, steady_share = self._counts.take_shares(uses_ops, probes)
+        seconds, read_share, steady_share = self._counts.take_estimate(uses_ops, probes)
+        self._recorder.device_step_seconds = seconds
         period = choose_period(read_share, steady_share, self._budget)
         if self._recorder.sink.is_distributed:
             period = self._agree(step, period)

@@ -66,7 +66,8 @@ class Recorder:
         self.is_scaled = False
         self.seconds = 0.0  # spent in the hooks, besides `accumulator.seconds`
         self.one_off_seconds: defaultdict[str, float] = defaultdict(float)  # of those, by kind
-        self.probe_costs: dict[object, ProbeCost] = {}  # of each probe's latest step
+        self.probe_costs: dict[object, ProbeCost] = {}  # of the latest step of users' probes
+        self.device_step_seconds = 0.0  # the budget's estimate of a bare step
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered
         self.gap_reasons: dict[tuple[str, str | None], str] = {}  # by name and signal
         self._indices: dict[SeriesKey, int] = {}

@@ -3,17 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
+from tensorvitals.capture.flops import count_flops
 from tensorvitals.capture.model_index import ModelIndex
 from tensorvitals.core.records import SIGNALS, SeriesKey
 from tensorvitals.stats.device import ops
-from tensorvitals.torch_internals import own_parameters
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 # Round figures for an H100 and its host. Only their ratios matter. A slower GPU has a longer
@@ -36,6 +35,18 @@ class ProbeCost:
 
     ops: float = 0
     values: float = 0
+
+    def seconds_on_device(self) -> float:
+        """Return what it adds to a step on a GPU, with the host's time in full."""
+        return _HOST_SECONDS_PER_OP * self.ops + 4 * self.values / _BYTES_PER_SECOND
+
+
+class StepEstimate(NamedTuple):
+    """The time of a bare step, and what watching adds, as fractions of it."""
+
+    bare_seconds: float
+    read_share: float  # for reading layers
+    steady_share: float  # for reading gradients
 
 
 class StepCounts:
@@ -62,19 +73,18 @@ class StepCounts:
         self._values = np.pad(self._values, added)
         self._values += np.bincount(rows["series"], rows["count"], size)
 
-    def take_shares(self, uses_ops: bool, probes: Iterable[ProbeCost]) -> tuple[float, float]:
-        """Return what reading layers, and reading gradients, add to a bare step. Reset the sums."""
+    def take_estimate(self, uses_ops: bool, probes: Iterable[ProbeCost]) -> StepEstimate:
+        """Return the estimate for a mean step, and reset the sums. `probes` run in every read."""
         calls: defaultdict[str, float] = defaultdict(float)  # by signal
         values: defaultdict[str, float] = defaultdict(float)
-        outputs: dict[str, float] = {}  # the values, by layer
+        by_series = {}
         sums = zip(self._series, self._calls.tolist(), self._values.tolist(), strict=False)
         for series, own_calls, own_values in sums:
-            if series.mode == "train" and series.signal in SIGNALS:
+            if series.mode == "train" and series.signal in SIGNALS and own_calls:
                 calls[series.signal] += own_calls
                 values[series.signal] += own_values
-                if (series.signal, series.slot) == ("output", 0) and own_calls:
-                    outputs[series.name] = own_values
-        flops = self._flops(outputs)
+                by_series[series] = int(own_values)
+        flops = count_flops(self._model_index.layers, by_series, self._tokens).total
         steps = self._steps
         self._steps = 0
         self._tokens = 0
@@ -103,32 +113,14 @@ class StepCounts:
         read = (activation_bytes + gradient_bytes) / _BYTES_PER_SECOND
         read += (_LAUNCH_SECONDS + _HOST_SECONDS_PER_READ) * sum(calls.values())
         read += _HOST_SECONDS_PER_WEIGHT * shared
-        for probe in probes:  # once reads are rare, every probe runs in each of them
-            seconds = _HOST_SECONDS_PER_OP * probe.ops + 4 * probe.values / _BYTES_PER_SECOND
-            read += steps * seconds
+        read += steps * sum(map(ProbeCost.seconds_on_device, probes))
         if uses_ops:
             read_bytes = activation_bytes + 2 * gradient_bytes
             chunks = sum(calls.values()) + shared + gradients
             chunks += read_bytes / activation_size / ops.CHUNK
             read += ops.PASSES * read_bytes / _BYTES_PER_SECOND
             read += ops.LAUNCHES * _HOST_SECONDS_PER_OP * chunks
-        return read / bare, gradient_bytes / _BYTES_PER_SECOND / bare
-
-    def _flops(self, outputs: dict[str, float]) -> float:
-        """Count the multiplications by weights, from each layer's output or else from tokens."""
-        sees_layers = len(outputs) > 1
-        total = 0.0
-        for layer in self._model_index.layers:
-            module = layer.module
-            for weight in own_parameters(module).values() if _multiplies(module) else ():
-                if weight is None or nn.parameter.is_lazy(weight) or weight.ndim < 2:
-                    continue
-                if sees_layers:
-                    products = outputs.get(layer.name, 0) * fan_in(module, weight)
-                else:
-                    products = self._tokens * weight.numel()
-                total += (6 if weight.requires_grad else 4) * products
-        return total
+        return StepEstimate(bare / steps, read / bare, gradient_bytes / _BYTES_PER_SECOND / bare)
 
 
 def count_tokens(inputs: Any) -> int:
@@ -137,16 +129,3 @@ def count_tokens(inputs: Any) -> int:
         if tensor.ndim and not tensor.is_nested:
             return len(tensor) if tensor.is_floating_point() else tensor.numel()
     return 0
-
-
-def _multiplies(module: nn.Module) -> bool:
-    is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    return not (is_lookup or isinstance(module, torch.jit.ScriptModule))
-
-
-def fan_in(module: nn.Module, weight: Tensor) -> int:
-    """Return the products behind one output value. A quantized weight's shape does not show it."""
-    for name in ("in_features", "nx"):  # the second is that of transformers' Conv1D
-        if isinstance(size := vars(module).get(name), int):
-            return size
-    return weight.numel() // max(len(weight), 1)

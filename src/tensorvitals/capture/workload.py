@@ -1,6 +1,5 @@
 """Counts the samples, tokens and FLOPs of the inspected steps, for the report's throughput."""
 
-import re
 import weakref
 from typing import Any
 
@@ -10,20 +9,17 @@ from torch import Tensor, nn
 
 from tensorvitals.capture.autograd.loss_divisors import AccumulationScale
 from tensorvitals.capture.config import WatchConfig
+from tensorvitals.capture.flops import count_flops
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
-from tensorvitals.capture.step_cost import fan_in
 from tensorvitals.capture.supervision.batch import named_tensors
 from tensorvitals.core.records import ROW, WORKLOAD, Fact
-from tensorvitals.torch_internals import own_parameters, version_of
+from tensorvitals.torch_internals import version_of
 
 _MAX_FACTS = 256
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-# Where layers cannot be seen, these names suggest that some layer does not get every token.
-_SEES_SOME_TOKENS = re.compile(r"expert|moe|router|encoder|vision|visual|cross|shared")
 
 
 class WorkloadCounter(StepListener):
@@ -105,40 +101,10 @@ class WorkloadCounter(StepListener):
         """Count the products with weights, or return 0 if some weight's use is unknown."""
         rows = np.frombuffer(self._recorder.accumulator.rows(), ROW)
         series = self._recorder.sink.series
-        counts = {
-            (key.name, key.signal): count
-            for index, count in zip(rows["series"].tolist(), rows["count"].tolist(), strict=True)
-            if (key := series[index]).mode == "train" and not key.slot
-        }
-        layers = self._model_index.layers
-        sees_layers = any(counts.get((layer.name, "output")) for layer in layers[1:] or layers)
-        total = 0
-        for layer in layers:
-            module = layer.module
-            weights = [w for w in own_parameters(module).values() if w is not None]
-            if any(map(nn.parameter.is_lazy, weights)):
-                return 0
-            # A weight whose first dimension is 1 is broadcast, like a table of positions.
-            matrices = [w for w in weights if w.ndim > 1 and (len(w) > 1 or w.ndim == 2)]
-            if not matrices or isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm):
-                continue
-            is_linear = isinstance(module, nn.Linear) or "nx" in vars(module)
-            if not (is_linear or isinstance(module, _CONVOLUTIONS)):
-                return 0
-            weight = matrices[0]
-            if sees_layers:
-                outputs = counts.get((layer.name, "output"), 0)
-                if not outputs and not (layer.selected and _is_idle(layer.name, counts)):
-                    return 0
-                products = outputs * fan_in(module, weight)
-                passes = 1 + ((layer.name, "output_grad") in counts or weight.requires_grad)
-            elif is_linear and weight.requires_grad and not _SEES_SOME_TOKENS.search(layer.name):
-                products = tokens * weight.numel()
-                passes = 2
-            else:
-                return 0
-            total += 2 * products * (passes + weight.requires_grad)
-        return total
+        keys = map(series.__getitem__, rows["series"].tolist())
+        values = dict(zip(keys, rows["count"].tolist(), strict=True))
+        flops = count_flops(self._model_index.layers, values, tokens)
+        return flops.total if flops.is_exact else 0
 
     def _device_name(self) -> str | None:
         devices = {w.device for w in self._model_index.parameters.tensors() if w is not None}
@@ -146,14 +112,3 @@ class WorkloadCounter(StepListener):
         if len(devices) > 1 or is_parallel or not any(one.type == "cuda" for one in devices):
             return None
         return torch.cuda.get_device_name(devices.pop())
-
-
-def _is_idle(name: str, counts: dict[tuple[str, str], int]) -> bool:
-    """Return whether a layer that was not called had no part in the step, like an idle expert.
-
-    A fused loss uses the output layer's weight without calling the layer, and it may be tied.
-    """
-    return (f"{name}.weight", "weight") in counts and (
-        f"{name}.weight",
-        "weight_grad",
-    ) not in counts

@@ -110,9 +110,8 @@ class BuiltInProbe(Probe):
     """A probe that is on by default, and so must fit the overhead budget.
 
     It runs in the first three recorded steps, and then in one step of `every`, which is a power of
-    two. On a CPU the period is longer if the cost that the probe reports with `step.add_cost` would
-    pass 0.5% of the training, up to `longest_period`. On a GPU that cost counts in the budget for
-    reading layers.
+    two. The period is longer if the cost that the probe reports with `step.add_cost` would pass
+    0.5% of the training on a CPU, or 0.2% under a GPU's budget, up to `longest_period`.
 
     It does not see validation. If it records nothing in its first steps it does not apply to the
     model, and is not run again until the model's structure changes. That is no gap in the coverage:

@@ -158,7 +158,8 @@ class ProbeListener(StepListener):
         if self._latest_step != recorder.sink.step:
             self._latest_step = recorder.sink.step
             self.cost = ProbeCost()
-            recorder.probe_costs[self._signals] = self.cost
+            if not self._is_built_in:  # whose period follows its cost
+                recorder.probe_costs[self._signals] = self.cost
         return ProbeStep(
             self._signals,
             recorder.backend,

@@ -16,6 +16,7 @@ from tensorvitals.core.records import ROW
 _FIRST_RUNS = 3  # of a built-in probe, in consecutive recorded steps
 _MAX_EMPTY_RUNS = 3  # after which a built-in probe that has recorded nothing does not apply
 _BUDGET = 0.005  # of a step on a CPU, for each built-in probe
+_DEVICE_BUDGET = 0.002  # the same on a GPU
 # Round figures for one core. Only their ratios matter.
 _SECONDS_PER_OP = 5e-6
 _SECONDS_PER_VALUE = 0.5e-9  # that a probe's op reads
@@ -95,8 +96,11 @@ class ProbeSchedule(StepListener):
         plan.due = number + -number % period
 
     def _period_for(self, probe: BuiltInProbe, cost: ProbeCost) -> int:
-        if not self._step_seconds:  # on a device, `Budget` fits the probes into its own period
+        if self._recorder.is_deferred and (step_seconds := self._recorder.device_step_seconds):
+            needed = cost.seconds_on_device() / (_DEVICE_BUDGET * step_seconds)
+        elif self._step_seconds:
+            seconds = _SECONDS_PER_OP * cost.ops + _SECONDS_PER_VALUE * cost.values
+            needed = seconds / (_BUDGET * self._step_seconds)
+        else:
             return probe.every
-        seconds = _SECONDS_PER_OP * cost.ops + _SECONDS_PER_VALUE * cost.values
-        needed = seconds / (_BUDGET * self._step_seconds)
         return 1 << round(math.log2(min(max(needed, probe.every), probe.longest_period)))
