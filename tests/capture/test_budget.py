@@ -28,8 +28,8 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture import budget, watcher
+from tensorvitals.capture.probes.base import BuiltInProbe
 from tensorvitals.distributed import rendezvous
-from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.rules.engine import runner
 from tensorvitals.store import RunReader
 
@@ -203,22 +203,6 @@ def test_the_blocks_of_a_large_model_follow_the_period(one_step_in_16, monkeypat
     assert ends[:4] == [9, 19, 35, 51]
 
 
-def test_a_healthy_steps_gradients_are_recorded_after_its_update(as_on_a_gpu, monkeypatch):
-    events = []
-    add_metric = RecordDispatcher.add_metric
-
-    def note_metric(self, step, name, value):
-        events.extend(["norm"] * (name == "optimizer/grad_norm"))
-        add_metric(self, step, name, value)
-
-    monkeypatch.setattr(RecordDispatcher, "add_metric", note_metric)
-    training = Training(linear)
-    with training.watch(audit=False):
-        training.optimizer.register_step_pre_hook(lambda *_: events.append("update"))
-        training.run(2)
-        assert events == ["update", "norm"] * 2
-
-
 def period_of(monkeypatch, width, rows, **options):
     monkeypatch.setattr(watcher, "is_on_device", lambda *_: True)
 
@@ -234,6 +218,25 @@ def test_the_period_is_a_power_of_two_that_follows_the_budget(monkeypatch):
     period = period_of(monkeypatch, 8, 6)
     assert period.bit_count() == 1
     assert period_of(monkeypatch, 8, 6, budget=0.08) == period / 4
+
+
+def test_a_costly_built_in_probe_runs_rarely_and_a_users_makes_reads_rarer(
+    as_on_a_gpu, monkeypatch
+):
+    class Costly(vitals.probes.Probe):
+        signal = "costly"
+
+        def before_update(self, step, optimizer):
+            step.add_cost(1000)
+            step.record("", 1.0)
+
+    class BuiltIn(Costly, BuiltInProbe):
+        pass
+
+    periods = [period_of(monkeypatch, 8, 6, probes=one) for one in ([], BuiltIn(), Costly())]
+    assert periods[0] == periods[1] < periods[2]
+    rows = Training().record(10, probes=BuiltIn()).stats(signal="costly")
+    assert rows["step"].to_pylist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from training import (
     assert_rows_match,
     assert_same_outcome,
     column,
+    nan_backward,
     nan_forward,
     with_culprit,
     zero_at,
@@ -46,6 +47,13 @@ def test_a_nan_is_blamed_on_its_module(tmp_path, defer, op):
     t = on_gpu(lambda: with_culprit(nan_forward), zero_at(2))
     [finding] = t.record(5, dir=tmp_path, defer=defer).findings
     assert (finding.step, finding.where, finding.op) == (2, "culprit", op)
+
+
+def test_a_nan_in_a_routine_steps_backward_is_traced_before_the_update(tmp_path):
+    t = on_gpu(lambda: with_culprit(nan_backward), zero_at(11))
+    [finding] = t.record(12, dir=tmp_path, audit=False).findings
+    assert (finding.step, finding.where) == (11, "culprit")
+    assert finding.op is not None
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

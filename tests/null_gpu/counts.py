@@ -25,7 +25,7 @@ TRIPPED_BY_ZEROS = (
     "repeated_batch",
 )
 BARE_STEPS = 4  # before watching, and again after
-MIN_STEPS = 32
+STEPS = 128  # a multiple of the periods of the layers and of the probes
 
 torch.backends.cudnn.enabled = False
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -60,6 +60,7 @@ class Training:
         self._loss = workload.loss
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, fused=True)
+        self.optimizer._init_group = self._update_begins
         self._bytes_scanned = 0
         self._counters = [in_driver(name) for name in ("launches", "waits", "event_records")]
         self._bytes_copied = in_driver("bytes_copied")
@@ -67,18 +68,16 @@ class Training:
         self._is_between_phases = in_driver("is_between_phases", ctypes.c_bool)
 
     def step(self, run=None):
-        # Registered last, so that it runs after the hooks of tensorvitals.
-        with self.optimizer.register_step_pre_hook(self._update_begins):
-            before = self._totals()
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = self._loss()
-            loss.backward()
-            self._is_between_phases.value = True
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            if run:
-                run.log(loss=loss)
-            return Counts(*(self._totals() - before))
+        before = self._totals()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = self._loss()
+        loss.backward()
+        self._is_between_phases.value = True
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if run:
+            run.log(loss=loss)
+        return Counts(*(self._totals() - before))
 
     @contextlib.contextmanager
     def watched(self, **options):
@@ -92,8 +91,10 @@ class Training:
                 vitals.watch(self.model, self.optimizer, dir=folder, **options)
             )
 
-    def _update_begins(self, *_):
+    def _update_begins(self, *args):
+        """Replaces the optimizer's first call after the hooks of tensorvitals."""
         self._is_between_phases.value = False
+        return torch.optim.AdamW._init_group(self.optimizer, *args)
 
     def _totals(self):
         counted = [counter.value for counter in self._counters]
@@ -142,17 +143,14 @@ def compare(workload, **options):
             counts = training.step(run)
             if recorder.details is not None:
                 with_histograms = counts
-        # From just after one read to a later one, so that the steps are whole periods.
-        while not run._watcher.steps.step.recorded:
-            training.step(run)
         reads = []
         others = []
-        while len(reads) + len(others) < MIN_STEPS or not run._watcher.steps.step.recorded:
+        for _ in range(STEPS):
             counts = training.step(run)
             (reads if run._watcher.steps.step.recorded else others).append(counts)
         added_peak = torch.cuda.max_memory_allocated() - bare_peak
     bare += [training.step() for _ in range(BARE_STEPS)]
-    period = 1 + len(others) / len(reads)
+    period = STEPS / len(reads)
     read = typical(reads) + (with_histograms - typical(reads)) / _HISTOGRAM_PERIOD
     watched = (read + (period - 1) * typical(others or reads)) / period
     return Comparison(Counts(*typical(bare)), Counts(*watched), period, added_peak)

@@ -57,7 +57,7 @@ def test_default_watching_stays_within_its_limits(workload, gigabytes, capsys):
     assert result.added.waits <= 1.1
     assert result.added.bytes_read <= gigabytes * 1e9
     assert result.added_peak_bytes <= 256 * MIB
-    assert result.period <= 128
+    assert result.period <= 64
 
 
 def test_weights_offloaded_by_fsdp2_cost_one_wait():

@@ -96,6 +96,8 @@ class SyncBackend:
     def after_sync(self, stage: Stage, *args: Any) -> None:
         stage(*args)
 
+    before_update = after_sync
+
     def measure(self, tensors: Tensors, scale: Number = 1.0) -> DeferredResult[MomentsBatch]:
         return _ready(measure_all(tensors, as_scale(scale)))
 
@@ -136,6 +138,8 @@ class _WaitingStages:
     """The readings on their way to the host, and the stages that wait for them."""
 
     stages: deque[tuple[Stage, tuple[Any, ...]]]
+    urgent: list[list[tuple[Stage, tuple[Any, ...]]]]  # each has one of them, until it has run
+    is_host_finite: bool  # whatever was measured at once
     pending: PendingTransfer | None = None  # None if the transfer was interrupted
 
     def has_arrived(self) -> bool:
@@ -166,6 +170,8 @@ class AsyncBackend:
         self._record_gap = record_gap
         self._device = DeviceReader()
         self._stages: deque[tuple[Stage, tuple[Any, ...]]] = deque()
+        self._urgent: list[list[tuple[Stage, tuple[Any, ...]]]] = []
+        self._is_host_finite = True
         self._sent: deque[_WaitingStages] = deque()
         self._sent_at = time.monotonic()
         self._summaries: dict[int, tuple[weakref.ref[Tensor], int, TensorSummary]] = {}
@@ -174,8 +180,14 @@ class AsyncBackend:
     def after_sync(self, stage: Stage, *args: Any) -> None:
         self._stages.append((stage, args))
 
+    def before_update(self, stage: Stage, *args: Any) -> None:
+        """Like `after_sync`, for a stage that `check_finite` must run ahead of the others."""
+        once = [(stage, args)]
+        self._stages.append((_run_once, (once,)))
+        self._urgent.append(once)
+
     def measure(self, tensors: Tensors, scale: Number = 1.0) -> DeferredResult[MomentsBatch]:
-        measure = self._device.moments if self._has_remote(tensors) else self._host.measure
+        measure = self._device.moments if self._has_remote(tensors) else self._measure_on_host
         return _divided(measure(tensors), scale)
 
     def reads_with_ops(self) -> bool:
@@ -190,7 +202,7 @@ class AsyncBackend:
 
     def summarize_again(self, tensor: Tensor) -> TensorSummary:
         """Bypass the cache, as a row must: a write through `.data` does not change the version."""
-        measure = self._device.moments if self._is_remote(tensor) else self._host.measure
+        measure = self._device.moments if self._is_remote(tensor) else self._measure_on_host
         summary = TensorSummary(measure((tensor,)), tensor.requires_grad)
         if (known := self._cached_summary(tensor)) is not None:
             summary.source = known.source
@@ -241,11 +253,40 @@ class AsyncBackend:
         The stages of earlier copies run before the wait, while the device still has work.
         """
         with self._lock:
+            self.start_sync()
+            self.finish_sync(everything)
+
+    def start_sync(self) -> None:
+        with self._lock:
             self._send()
+            self.receive_earlier()
+
+    def receive_earlier(self) -> None:
+        """Run the stages of the copies that have arrived, except for the latest."""
+        with self._lock:
             while len(self._sent) > 1 and self._sent[0].has_arrived():
                 self._receive()
-            if (everything or not self.lags) and self._sent and self._sent[-1].pending:
-                self._sent[-1].pending.wait()  # and so for the older copies on its streams
+
+    def check_finite(self) -> bool:
+        """Wait for the latest copy. If all is finite, run only its urgent stages, and return True.
+
+        It returns False at once if that cannot be told. Either way, `finish_sync` runs the rest.
+        """
+        with self._lock:
+            if len(self._sent) != 1:
+                return False
+            transfer = self._sent[0]
+            if not (transfer.is_host_finite and transfer.pending and transfer.pending.is_finite()):
+                return False
+            for once in transfer.urgent:
+                _run_once(once)
+            return True
+
+    def finish_sync(self, everything: bool = False) -> None:
+        with self._lock:
+            last = self._sent[-1].pending if self._sent else None
+            if (everything or not self.lags) and last is not None and not last.was_waited_for:
+                last.wait()  # and so for the older copies on its streams
             while len(self._sent) > (self.lags and not everything):
                 self._receive()
 
@@ -274,6 +315,11 @@ class AsyncBackend:
         is_cut_short = bool(self._sent) and self._sent[0].pending is None
         return is_cut_short and isinstance(error, NotArrivedError)
 
+    def _measure_on_host(self, tensors: Tensors) -> DeferredResult[MomentsBatch]:
+        read = self._host.measure(tensors)
+        self._is_host_finite &= not read().flags
+        return read
+
     def _has_remote(self, tensors: Tensors) -> bool:
         return any(self._is_remote(tensor) for tensor in tensors if tensor is not None)
 
@@ -285,9 +331,11 @@ class AsyncBackend:
 
     def _send(self) -> None:
         # The stages are taken first, so that one added by another thread never misses its data.
-        transfer = _WaitingStages(self._stages)
+        transfer = _WaitingStages(self._stages, self._urgent, self._is_host_finite)
         self._sent.append(transfer)
         self._stages = deque()
+        self._urgent = []
+        self._is_host_finite = True
         self._sent_at = time.monotonic()
         self._summaries.clear()
         try:
@@ -314,6 +362,12 @@ class AsyncBackend:
 
 
 Backend = SyncBackend | AsyncBackend
+
+
+def _run_once(once: list[tuple[Stage, tuple[Any, ...]]]) -> None:
+    while once:
+        stage, args = once.pop()
+        stage(*args)
 
 
 def _divided(read: DeferredResult[MomentsBatch], scale: Number) -> DeferredResult[MomentsBatch]:

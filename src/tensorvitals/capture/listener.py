@@ -102,7 +102,10 @@ class StepListener:
         """
 
     def on_gradients_checked(self, step: Step, optimizer: OptimizerHook | None) -> None:
-        """The statistics so far have been read and checked. The fault policy may raise here."""
+        """The statistics so far have been read and checked. The fault policy may raise here.
+
+        In a routine step on a device, that holds only if `step.may_be_stopped`.
+        """
 
     def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
         """`optimizer.step()` has returned. `was_skipped` is nonzero if it was a forced no-op."""

@@ -121,7 +121,7 @@ class LossTracker(StepListener):
         name = self._names.get(optimizer)
         if len(held) == 1 and held[0][1] is None and name and self._first is None:
             self._held = []
-            self._recorder.log(name, held[0][0])
+            self._recorder.log(name, held[0][0], is_urgent=True)
         elif held:
             self._log_update(step, optimizer)
 
@@ -173,7 +173,7 @@ class LossTracker(StepListener):
             self._first = step.number, backwards[0]
             return
         values: list[float] = []
-        self._recorder.after_sync(self._log, name, step.number, backwards, first, values)
+        self._recorder.backend.before_update(self._log, name, step.number, backwards, first, values)
         if backwards:  # so that later listeners see the scale that is recorded
             step.loss = values[-1] if values else OnDevice(None, lambda: values[-1])
 

@@ -14,6 +14,8 @@ class Sink(Protocol):
     is_distributed: bool
     alarms: int  # how many have been raised
 
+    @property
+    def has_alarms(self) -> bool: ...  # that are still to be handled
     def attach(
         self,
         open_rows: Callable[[], bytes],

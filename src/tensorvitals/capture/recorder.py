@@ -103,10 +103,12 @@ class Recorder:
         steps = self.recorded_steps
         return steps in _EARLY_HISTOGRAM_STEPS or steps % _HISTOGRAM_PERIOD == 0
 
-    def log(self, name: str, number: Number) -> None:
+    def log(self, name: str, number: Number, is_urgent: bool = False) -> None:
+        """Add a metric. The rules see an urgent one before the optimizer's update."""
         step = self.sink.step
         if self.is_deferred:
-            self.backend.after_sync(lambda: self.sink.add_metric(step, name, float(number)))
+            schedule = self.backend.before_update if is_urgent else self.backend.after_sync
+            schedule(lambda: self.sink.add_metric(step, name, float(number)))
         else:
             self.sink.add_metric(step, name, float(number))
 

@@ -21,6 +21,7 @@ class Step:
         self.is_last = False  # the run is closing
         self.is_skipped = False  # by the fault policy
         self.is_profiled = False
+        self.may_be_stopped = False  # by the fault policy, which needs all readings for that
         self.called: set[str] = set()  # the layers that the script called, to train
         self.held: set[str] = set()  # the layers with a pending call that is held for replay
         self.backwards = 0

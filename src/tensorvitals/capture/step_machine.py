@@ -27,6 +27,7 @@ from tensorvitals.capture.model_index import Layer
 from tensorvitals.capture.nonfinite.detector import NonFiniteDetector
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
+from tensorvitals.capture.update_wait import UpdateWait
 from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.core.records import GRAD_SCALE
 from tensorvitals.core.utils.console import warn
@@ -62,6 +63,7 @@ class StepMachine:
         self.eval_calls = EvalModeCalls(
             config.model_index.model, recorder, detector, listeners, self._lock
         )
+        self.update_wait = UpdateWait(recorder, detector)
         self.user_errors: list[Exception] = []  # raised in hooks whose errors torch silences
         self._new_step = functools.partial(
             Step, every=config.settings.every, checks_every_step=checks_every_step
@@ -182,11 +184,18 @@ class StepMachine:
     def gradients_ready(self, optimizer: OptimizerHook | None) -> None:
         is_last = optimizer is None or optimizer is self.optimizers[-1]
         self._emit.on_gradients_ready(self.step, optimizer, is_last)
-        self.recorder.sync()
+        if isinstance(backend := self.recorder.backend, AsyncBackend):
+            is_plain = self._emit.is_routine and not (self.step.may_be_stopped or backend.lags)
+            if is_plain and optimizer is not None and optimizer.is_stepping():
+                self.update_wait.gradients_ready(backend, optimizer)
+            else:
+                self.recorder.sync()
         self._emit.on_gradients_checked(self.step, optimizer)
 
     def update_ends(self, optimizer: OptimizerHook) -> None:
         self.step.ended |= optimizer is self.optimizers[-1]  # first, in case of an interrupt
+        if isinstance(backend := self.recorder.backend, AsyncBackend):
+            self.update_wait.update_ends(backend)
         if (was_skipped := self._guarded(self._was_skipped, optimizer)) is not None:
             self._emit.after_update(self.step, optimizer, was_skipped)
         self._finish_update(optimizer)

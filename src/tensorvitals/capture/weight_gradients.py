@@ -63,7 +63,6 @@ class WeightGradients(StepListener):
         self._shard_squares: defaultdict[str, float] = defaultdict(float)  # the same, by shard
         self._norm_logged = False
         self._has_norm = True  # false once a gradient of this step is known to be missing
-        self._postponed: list[tuple[OptimizerHook | None, HistogramCollector | None]] = []
         self._hooked: list[int] = []  # weights whose gradient a hook may consume in backward
 
     def on_model_change(self) -> None:
@@ -81,11 +80,9 @@ class WeightGradients(StepListener):
         if step.is_checked and optimizer is not None and self._is_reading_stale():
             self.read(step, self._recorder.backend.number(optimizer.gradient_scale()))
         if step.records_gradients and not (optimizer and optimizer.has_closure):
-            self.record(optimizer, may_postpone=optimizer is not None)
+            self.record(optimizer)
 
     def after_update(self, step: Step, optimizer: OptimizerHook, was_skipped: Number) -> None:
-        if self._postponed:
-            self.record_postponed()
         if step.records_gradients and optimizer.has_closure:  # which may have run many times
             self.record(optimizer)
 
@@ -130,28 +127,12 @@ class WeightGradients(StepListener):
         """Measure the gradients again: the loop may have cleared or fixed them since backward."""
         return not measure_all(self._current()).flags
 
-    def record(self, optimizer: OptimizerHook | None, may_postpone: bool = False) -> None:
+    def record(self, optimizer: OptimizerHook | None) -> None:
         """Record the latest reading of the gradients that belong to `optimizer`."""
-        backend = self._recorder.backend
-        postpones = may_postpone and backend.is_deferred and not backend.lags
-        stage = self._record_after_update if postpones else self._record_rows
-        backend.after_sync(stage, optimizer, self._recorder.details)
+        self._recorder.backend.after_sync(self._record_rows, optimizer, self._recorder.details)
         if (dumper := self._recorder.dumper) is not None:
             indices = sorted(self._param_indices(optimizer))
             dumper.release_gradients([self._series[index] for index in indices])
-
-    def record_postponed(self) -> None:
-        """Record the rows that were left until the optimizer had been launched."""
-        while self._postponed:
-            self._record_rows(*self._postponed.pop(0))
-
-    def _record_after_update(
-        self, optimizer: OptimizerHook | None, details: HistogramCollector | None
-    ) -> None:
-        """The device is idle from the step's wait until the update, so finite rows come later."""
-        self._postponed.append((optimizer, details))
-        if self._batch is None or self._batch.flags:
-            self.record_postponed()
 
     def _is_reading_stale(self) -> bool:
         """Return whether the optimizer is getting gradients that were not read.
@@ -172,8 +153,6 @@ class WeightGradients(StepListener):
         is_scaled: bool,
         gap: str | None,
     ) -> None:
-        if self._postponed:  # the update raised
-            self.record_postponed()
         self._detector.gradients_read_at = self._recorder.step
         batch = read()
         self._batch = batch
@@ -226,8 +205,6 @@ class WeightGradients(StepListener):
 
     def _finish(self, recorded: bool, details: HistogramCollector | None) -> None:
         try:
-            if self._postponed:
-                self.record_postponed()
             for optimizer in self._optimizers if recorded else ():
                 if optimizer not in self._squares:
                     self._record_rows(optimizer, details)

@@ -20,6 +20,7 @@ from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import LEARNING_RATE
 from tensorvitals.core.utils.console import warn
 from tensorvitals.core.utils.weak import WeakKeyDict, WeakSet
+from tensorvitals.torch_internals import optimizers
 from tensorvitals.torch_internals.dynamo import never_compiled
 
 _MAX_MISSED_ITERATIONS = 16  # well above a GAN's critic steps per generator step
@@ -109,6 +110,14 @@ class OptimizerHook:
             self.stepped = False
             self._has_stepped_since_forward = False
             self._has_missed_since_forward = False
+
+    def is_stepping(self) -> bool:
+        return self._caller is not None
+
+    def groups_before_changes(self) -> bool:
+        """Return whether only torch's own code runs from this hook until it groups tensors."""
+        is_known = type(self.optimizer) in optimizers.GROUPING_TYPES
+        return is_known and optimizers.last_pre_hook(self.optimizer) == self._before
 
     def held(self) -> list[Tensor]:
         """Return the parameters of all groups."""

@@ -24,7 +24,14 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
 from tensorvitals.core.replay_flag import is_replaying
 from tensorvitals.core.utils.weak import WeakSet
-from tensorvitals.torch_internals import COMPILED_CALL, backward_id, distributed, dynamo, loaders
+from tensorvitals.torch_internals import (
+    COMPILED_CALL,
+    backward_id,
+    distributed,
+    dynamo,
+    loaders,
+    optimizers,
+)
 from tensorvitals.torch_internals.dynamo import never_compiled, not_compiled_itself
 
 
@@ -201,6 +208,18 @@ def _wrap_add_param_group(original: Callable[..., None]) -> Callable[..., None]:
     return add_param_group
 
 
+def _wrap_grouping(original: Callable[..., Any]) -> Callable[..., Any]:
+    def group(tensor_lists: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = original(tensor_lists, *args, **kwargs)
+        for ref in _watchers.copy():
+            if (watcher := ref()) is not None and watcher.recorder.is_deferred:
+                _notify("steps.update_wait.update_launches", tensor_lists[0])
+                break
+        return groups
+
+    return group
+
+
 def _wrap_graphing(original: Callable[..., Any]) -> Callable[..., Any]:
     def make_graphed_callables(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -286,6 +305,9 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield loaders.Iterator, "__next__", _wrap_next_batch
     # An optimizer that is created later may replace the watched one.
     yield Optimizer, "add_param_group", _wrap_add_param_group
+    # No hook runs between an optimizer's preparation and its first launch.
+    if (grouping := optimizers.grouping()) is not None:
+        yield *grouping, _wrap_grouping
     # GradScaler has no hooks, and after an overflow it does not call the optimizer.
     yield GradScaler, "scale", _wrap_scale
     yield GradScaler, "step", _wrap_step

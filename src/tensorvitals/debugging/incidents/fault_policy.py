@@ -64,6 +64,7 @@ class FaultPolicy(StepListener):
     def on_step_begin(self, step: Step) -> None:
         if not self._actions:
             return
+        step.may_be_stopped = True
         packable = {}
         others = {}
         with torch_internals.unobserved():

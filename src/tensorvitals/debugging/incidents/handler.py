@@ -53,7 +53,6 @@ class IncidentHandler(StepListener):
         config = watcher.config
         self._recorder = watcher.recorder
         self._detector = watcher.detector
-        self._gradients = watcher.gradients
         self._model_index = config.model_index
         self._dispatcher = dispatcher
         self._limits = limits
@@ -168,7 +167,6 @@ class IncidentHandler(StepListener):
             return
         began_at = time.monotonic()
         try:
-            self._recorder.run_guarded(self._gradients.record_postponed)  # an incident holds them
             self._process_events(validation)
         finally:
             self._recorder.one_off_seconds["diagnosis"] += time.monotonic() - began_at

@@ -91,6 +91,7 @@ class DeviceReader:
                 norms = ops.stack(foreach_norm(values, ops.widest(values[0])))
                 where = buffer, buffer.write(norms, norms.dtype), len(norms), f"f{norms.itemsize}"
                 readings.append((group.indices, group.sizes, where))
+                transfer.numbers.append(where)
 
         def read() -> MomentsBatch:
             batch = transfer.batch(call, host_results)
@@ -131,8 +132,9 @@ class DeviceReader:
             buffer = self._buffer(value.device)
             transfer = self._transfer
             dtype = ops.exact_float(value)
-            offset = buffer.write(value, dtype)
-        return lambda: float(transfer.array(buffer, offset, 1, f"f{dtype.itemsize}")[0])
+            where = buffer, buffer.write(value, dtype), 1, f"f{dtype.itemsize}"
+            transfer.numbers.append(where)
+        return lambda: float(transfer.array(*where)[0])
 
     def array(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         """Read the values that a small, dense tensor has now, as bool, int64 or float32."""
@@ -257,6 +259,7 @@ class DeviceReader:
         if shard.layout in _SPARSE:
             batch = measure_all((tensor,))
             host_results[index] = batch.failures.get(0) or batch[0]
+            self._transfer.has_host_results = True
             return None
         values = densify(tensor).values
         if len(values) and storage_id(values) == storage_id(shard):

@@ -1,6 +1,7 @@
 """The results measured between two calls of `DeviceReader.send`, and their copy to the host."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tensorvitals.stats.moments import PACKED, PACKED_BYTES, Moments, MomentsBat
 # Results that needed no device, and failures, by the tensor's index in the call.
 HostResults = dict[int, Moments | Exception]
 
+_FLAGS_WORD = Moments._fields.index("flags")
+
 
 class NotArrivedError(RuntimeError):
     """A reading was called before its copy to the host was complete."""
@@ -22,23 +25,51 @@ class NotArrivedError(RuntimeError):
 class PendingTransfer:
     """One asynchronous copy of results to the host.
 
-    Callers need only `has_arrived` and `wait`. The other methods are for `DeviceReader`.
+    Callers need only `has_arrived`, `wait` and `is_finite`. The rest is for `DeviceReader`.
     """
 
     def __init__(self) -> None:
+        self.was_waited_for = False
+        self.has_host_results = False  # values that were measured on the host
+        self.numbers: list[tuple[ResultBuffer, int, int, str]] = []  # the arguments of `array`
         self._bounds = [0]  # call n has the entries from _bounds[n] up to _bounds[n + 1]
         self._copies: dict[ResultBuffer, HostCopy] | None = None
         self._events: list[Any] = []
 
     def has_arrived(self) -> bool:
         """Return whether the copy is complete, without blocking."""
-        self._events = [event for event in self._events if not event.query()]
+        if self._events:
+            self._events = [event for event in self._events if not event.query()]
         return self._copies is not None and not self._events
 
     def wait(self) -> None:
         for event in self._events:
             event.synchronize()
         self._events = []
+        self.was_waited_for = True
+
+    def is_finite(self) -> bool:
+        """Wait for the copy, and return whether all tensors and numbers are known to be finite.
+
+        The device is idle after the wait, so the views are made before it.
+        """
+        copies = self._copies
+        if copies is None or self.has_host_results:
+            return False
+        flags = [
+            copy.words.data[offset + _FLAGS_WORD :: RECORD_WORDS][: len(entries)]
+            for copy in copies.values()
+            for offset, entries, _ in copy.records
+        ]
+        numbers = [
+            copies[buffer].words[offset:].view(dtype)[:count].data
+            for buffer, offset, count, dtype in self.numbers
+        ]
+        has_parts = any(copy.descriptors for copy in copies.values())
+        self.wait()
+        if any(map(any, flags)) or not math.isfinite(sum(map(sum, numbers))):
+            return False
+        return not (has_parts and any(self._joined[1]))
 
     def add_call(self, entries: int) -> tuple[int, int]:
         """Return the number of the call, and of its first entry."""
