@@ -2,6 +2,8 @@
 
 import functools
 import math
+import runpy
+from types import SimpleNamespace as Space
 
 import pytest
 import torch
@@ -166,8 +168,8 @@ def by_hand(factor):
     ("make", "calls", "steps", "severity", "words"),
     [
         (anneal(40), lambda i: 4, 40, "warning", "advances by 4"),
-        (anneal(10), lambda i: 1, 80, "warning", "ended at step 10, and swings"),
-        (warm_up_then_anneal, lambda i: 1, 90, "warning", "ended at step 17, and swings"),
+        (anneal(10), lambda i: 1, 80, "note", "ended at step 10, and swings"),
+        (warm_up_then_anneal, lambda i: 1, 90, "note", "ended at step 17, and swings"),
         (by_hand(lambda i: cosine(i / 10)), lambda i: 1, 80, "note", "swings"),
         (by_hand(lambda i: 1e-2 * min(1, (i + 1) / 20)), lambda i: 1, 101, "warning", "at 0.0001"),
         (by_hand(lambda i: 1e-3 * 0.99**i), lambda i: 1, 101, "note", "peaks at 1e-05"),
@@ -192,9 +194,9 @@ def test_a_scheduler_s_cadence_is_judged(tmp_path, make, calls, steps, severity,
 
 @pytest.mark.parametrize(
     ("length", "epochs", "severity"),
-    [(12, 8, "note"), slow(6, 8, "note"), slow(7, 7, "warning"), slow(12, 12, "warning")],
+    [(10, 8, "note"), slow(12, 8, "note"), slow(7, 7, "warning"), slow(12, 12, "warning")],
 )
-def test_a_cosine_that_fits_the_epochs_may_cycle_on_purpose(tmp_path, length, epochs, severity):
+def test_a_cosine_may_cycle_unless_it_is_as_long_as_the_epochs(tmp_path, length, epochs, severity):
     torch.manual_seed(0)
     model = torch.nn.Linear(16, 4)
     optimizer = kit.adam(model)
@@ -208,6 +210,43 @@ def test_a_cosine_that_fits_the_epochs_may_cycle_on_purpose(tmp_path, length, ep
                 optimizer.step()
                 scheduler.step()
     assert verdict(run, "bad_schedule")[0] == severity
+
+
+SCRIPTS = {
+    "a literal bound": ("for e in range(10):", 10, True),
+    "a bound from 1": ("for e in range(1, args.rounds + 1):", 10, True),
+    "a bound in a dict": ("for e in iter(range(settings['passes'])):", 10, True),
+    "a trainer's setting": ("trainer = Space(args=Space(max_epochs=10))\nwhile True:", 10, True),
+    "the epochs after a warm-up": ("NUM_EPOCHS = 17\nwhile True:", None, True),
+    "another number of epochs": ("epochs = 30\nfor e in range(epochs):", 10, False),
+    "other settings": ("warmup_epochs = epoch = steps_per_epoch = 10\nwhile True:", 10, False),
+    "a cycle for each inner loop": ("for cycle in range(50):", 6, False),
+}
+
+
+@pytest.mark.parametrize("name", slow_after(1, SCRIPTS))
+def test_a_cosine_is_an_alarm_before_the_end_if_the_script_has_as_many_epochs(tmp_path, name):
+    header, length, is_fault = SCRIPTS[name]
+    script = tmp_path / "train.py"
+    inner = 6 if length == 6 else 25
+    script.write_text(f"{header}\n    for i in range({inner}):\n        step()\n")
+    model = torch.nn.Linear(16, 4)
+    optimizer = kit.adam(model)
+    scheduler = (anneal(length) if length else warm_up_then_anneal)(optimizer)
+
+    def step():
+        model(torch.randn(4, 16)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        if scheduler.last_epoch == 90:
+            raise InterruptedError
+
+    given = {"step": step, "Space": Space, "args": Space(rounds=10), "settings": {"passes": 10}}
+    run = vitals.watch(model, optimizer, dir=tmp_path, every=10, audit=False)
+    with pytest.raises(InterruptedError), run:
+        runpy.run_path(str(script), given)
+    assert verdict(run, "bad_schedule")[0] == ("warning" if is_fault else "note")
 
 
 @pytest.mark.parametrize("use", slow_after(1, ["none", "its rate is copied", "it steps too"]))

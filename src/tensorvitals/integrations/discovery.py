@@ -23,9 +23,9 @@ from tensorvitals.capture.hooks.torch_patches import call_compiled
 from tensorvitals.capture.state import load_log
 from tensorvitals.core import interrupts
 from tensorvitals.core.replay_flag import is_replaying
+from tensorvitals.core.utils import caller_locals
 from tensorvitals.core.utils.console import info
 from tensorvitals.core.utils.weak import WeakValueDict
-from tensorvitals.integrations import caller_locals
 from tensorvitals.integrations.imports import around_import
 from tensorvitals.integrations.models import find_models, held_by, weights_of
 from tensorvitals.integrations.patch import Patch

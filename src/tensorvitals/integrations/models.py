@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from tensorvitals import torch_internals
 from tensorvitals.core import interrupts
+from tensorvitals.core.utils import caller_locals
 from tensorvitals.core.utils.heap import instances_of
-from tensorvitals.integrations import caller_locals
 
 
 def held_by(*optimizers: Optimizer) -> set[int]:

@@ -8,8 +8,7 @@ from torch.optim import Optimizer
 
 from tensorvitals.core.secrets.redact import redact_command
 from tensorvitals.core.secrets.shapes import MASK
-from tensorvitals.core.utils import strict_json
-from tensorvitals.integrations import caller_locals
+from tensorvitals.core.utils import caller_locals, strict_json
 from tensorvitals.pipeline.user_log.config import as_config
 from tensorvitals.store.write.job_identity import parse_arguments
 

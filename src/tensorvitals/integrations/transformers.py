@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorvitals.integrations import caller_locals
+from tensorvitals.core.utils import caller_locals
 from tensorvitals.integrations.loggers import as_validation, trainer_metrics
 from tensorvitals.integrations.trainers import TrainerRun, missing_library
 from tensorvitals.session.run import Run

@@ -43,13 +43,16 @@ class _Schedule:
     def setting(self, name: str) -> Any:
         return self.facts[-1].get(name) if self.facts else None
 
-    def may_count_epochs(self, length: int) -> bool:
-        """Return whether a length in updates may have been meant as a number of epochs."""
-        batches = self.setting("epoch_batches")
-        # A length that is made of whole epochs, or of half of one, was worked out in steps.
-        if batches and (length % batches == 0 or length == batches // 2):
-            return bool(self.setting("is_finished") and self.setting("updates") == length * batches)
-        return length <= _MAX_EPOCHS
+    def as_epochs(self, fall: int, end: int) -> int | None:
+        """Return the number of epochs that a decay was meant to last, if the run shows it.
+
+        The decay took `fall` updates, and with its warm-up `end`.
+        """
+        counts = self.setting("epoch_counts") or []
+        if self.setting("is_finished") and (batches := self.setting("epoch_batches")):
+            counts = [*counts, self.setting("updates") / batches]
+        # A range may begin at 1, and a decay may be made to end in the last epoch.
+        return next((int(count) for count in counts if count in (fall, fall + 1, end)), None)
 
     def pace(self) -> float:
         """Return how far the scheduler advances for each update, if that is steady and over 1."""
@@ -69,7 +72,8 @@ class BadSchedule(Rule):
     rarely, the warm-up does not end. A scheduler may also drive an optimizer that is not used, or
     be given rates in place of factors. Warm restarts, cyclic rates, and one group with a negative
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
-    whose length is not one in epochs, and an early floor above 0 while the loss falls.
+    whose length is not the script's number of epochs, and an early floor above 0 while the loss
+    falls.
 
     With no model, a logged rate is reported if it is negative, or stays 0 while the loss is level.
 
@@ -142,16 +146,15 @@ class BadSchedule(Rule):
         rises = [] if is_within_length else cosine_rises(rates)
         if len(rises) >= (self.swings if pace == 1 else 1):
             since = steps[rises[0].start]
-            # A hand-written cosine may be meant to cycle, and so may one whose length is in steps.
-            is_in_epochs = schedule.setting("has_end") and schedule.may_count_epochs(len(rises[0]))
-            is_fault = pace > 1 or is_in_epochs
+            epochs = schedule.as_epochs(len(rises[0]), rises[0].start) if pace == 1 else None
+            counted_as = f" The training has {epochs:,} epochs." if epochs else ""
             return self._describe(
                 since,
                 f"The cosine schedule ended at step {since}, and swings back up",
                 f"The rate has climbed back to {rates[rises[-1].stop]:.3g} along the same curve, "
-                f"{counted(len(rises), 'time')} in {len(rates):,} steps.{paced}",
+                f"{counted(len(rises), 'time')} in {len(rates):,} steps.{paced}{counted_as}",
                 advice,
-                "warning" if is_fault else "note",
+                "warning" if pace > 1 or epochs else "note",  # or it may be meant to cycle
             )
         # A resumed run may begin at the very end of its decay.
         if steps[0] > 1 or (floor := find_floor(rates)) is None:

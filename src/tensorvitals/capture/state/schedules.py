@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from typing import Any
 
 from torch import distributed
@@ -12,6 +13,7 @@ from tensorvitals.capture.data.passes import LoaderPasses
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.recorder import Recorder
+from tensorvitals.capture.state.epoch_counts import find_epoch_counts
 from tensorvitals.capture.state.stale_scheduler import StaleScheduler, find_stale_scheduler
 from tensorvitals.capture.step import Step
 from tensorvitals.core.checks import checked, not_applicable
@@ -42,6 +44,7 @@ class ScheduleTracker(StepListener):
         self._stale: dict[OptimizerHook, tuple[Optimizer, StaleScheduler | None]] = {}
         self._jumps = 0
         self._epoch_batches: int | None = None
+        self._epoch_counts: list[int] | None = None
         self._first_rates: dict[OptimizerHook, float] = {}
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
@@ -58,6 +61,8 @@ class ScheduleTracker(StepListener):
         if updates >= _FIRST_FACT and updates.bit_count() == 1:
             if (source := self._passes.latest) and (loader := source.describe()):
                 self._epoch_batches = loader.batches  # at close, the latest may be validation's
+            if self._epoch_counts is None and self._is_past_end(optimizer):
+                self._epoch_counts = find_epoch_counts()
             self._emit_schedule(step, optimizer, is_finished=False)
             if updates >= _FIRST_SCAN:
                 self._look_for_stale(step, optimizer)
@@ -109,12 +114,12 @@ class ScheduleTracker(StepListener):
             "base_rate": max((base for base in bases if isinstance(base, int | float)), default=0),
             "position": position_of(schedulers),
             "length": length_of(schedulers),
-            "has_end": any(length_of([part]) for part in schedulers),
             "has_factors": any("lr_lambdas" in state for state in schedulers),
             "follows_metric": any("patience" in state for state in schedulers),
             "is_finished": is_finished,
             "is_first_epoch": self._is_first_epoch(hook),
             "epoch_batches": self._epoch_batches,
+            "epoch_counts": self._epoch_counts or [],
             "processes": distributed.get_world_size() if is_initialized() else 1,
         }
         self._sink.add_fact(Fact("schedule", step.number, data))
@@ -129,6 +134,11 @@ class ScheduleTracker(StepListener):
             self._stale[hook] = optimizer, None if is_scheduled else find_stale_scheduler(optimizer)
         elif stale is not None and (evidence := stale.evidence(optimizer)):
             self._sink.add_fact(Fact("stale_scheduler", step.number, evidence))
+
+    def _is_past_end(self, hook: OptimizerHook) -> bool:
+        """Return whether the scheduler, or a part of it, has been stepped to its end or beyond."""
+        _, parts = self._schedulers.get(hook, (None, []))
+        return any((position_of([one]) or 0) >= (length_of([one]) or math.inf) for one in parts)
 
     def _has_fallen(self, hook: OptimizerHook) -> bool:
         """Detect what may be ReduceLROnPlateau, which leaves no mark in the optimizer."""

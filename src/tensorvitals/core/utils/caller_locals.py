@@ -17,16 +17,16 @@ def is_a(value: object, kind: type) -> bool:
 
 def owners(kind: type[T]) -> list[tuple[T, str]]:
     """Return each `self` of this type on the stack with its method's name, innermost first."""
-    methods = (frame for frame in _callers() if frame.f_code.co_varnames[:1] == ("self",))
-    found = [(_locals(frame).get("self"), frame.f_code.co_name) for frame in methods]
+    methods = (frame for frame in callers() if frame.f_code.co_varnames[:1] == ("self",))
+    found = [(variables_of(frame).get("self"), frame.f_code.co_name) for frame in methods]
     return [(owner, method) for owner, method in found if is_a(owner, kind)]  # type: ignore[misc]
 
 
 def names_of(kind: type) -> dict[int, str]:
     """Return a variable's name for objects of this type, by id. The oldest name wins."""
     names: dict[int, str] = {}
-    for frame in _callers():
-        variables = _locals(frame)
+    for frame in callers():
+        variables = variables_of(frame)
         owner = variables.pop("self", None)
         attributes = getattr(owner, "__dict__", {})
         for scope in (attributes, frame.f_globals, variables):
@@ -38,12 +38,13 @@ def names_of(kind: type) -> dict[int, str]:
 def in_main(kind: type[T]) -> list[T]:
     """Return the objects of this type in the script's globals, then in its running functions."""
     main = vars(sys.modules["__main__"])
-    frames = [frame for frame in _callers() if frame.f_globals is main]
-    scopes = [dict(main), *map(_locals, reversed(frames))]
+    frames = [frame for frame in callers() if frame.f_globals is main]
+    scopes = [dict(main), *map(variables_of, reversed(frames))]
     return [value for scope in scopes for value in scope.values() if is_a(value, kind)]
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
+    """Yield the running frames that are not ours, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if not str(frame.f_globals.get("__name__")).startswith(_OUR_PACKAGE):
@@ -51,7 +52,8 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a frame's local variables."""
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 the frame keeps this copy, and with it models that the script deletes.
