@@ -140,7 +140,9 @@ class NoGradient(LayerRule):
                 self._recovered.add(where)
         flows_unread = _flows_in_unread_steps(block)
         if (seen & ~gradient.present).any():
-            seen &= gradient.present | ~_in_spare_heads(block, weight, has_gradient_flow)
+            seen &= gradient.present | ~layer_predicates.in_spare_heads(
+                block, weight, has_gradient_flow
+            )
         if hits := self._streaks.update(block.steps, ~(has_gradient_flow | flows_unread), seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
         yield from self._none_at_all(block, bool(flows_unread.any()))
@@ -313,34 +315,6 @@ def _flows_in_unread_steps(block: Block) -> Mask:
     gradient = whole.beside(whole.stats("weight"), "weight_grad")
     is_unread = ~np.isin(whole.steps, block.steps)
     return np.asarray((gradient.zeros < gradient.count)[is_unread].any(0))
-
-
-def _in_spare_heads(block: Block, weight: StatsGrid, has_gradient_flow: Mask) -> Mask:
-    """Select the weights of each part that only makes an output which the loss does not use.
-
-    Such a part, like BERT's pooler, runs after some trained layer. A module around it returns its
-    result unchanged, beside an output that gets a gradient.
-    """
-    spare = np.zeros(len(weight.names), bool)
-    output = block.stats("output")
-    has_gradient = block.beside(output, "output_grad").present
-    rows = np.flatnonzero(has_gradient.any(1) & has_gradient_flow.any(1))
-    if not len(rows):
-        return spare
-    row = rows[-1]
-    names = np.array(output.names)
-    is_unused = output.present[row] & ~has_gradient[row]
-    is_returned = is_unused & np.isin(names, names[has_gradient[row]])
-    order = layer_predicates.positions(block, weight)
-    fingerprints = output.fingerprint[row]
-    for column in np.flatnonzero(is_unused & np.isin(fingerprints, fingerprints[is_returned])):
-        part = output.names[column]
-        if names[is_returned & (fingerprints == fingerprints[column])].tolist() != [part]:
-            held = np.array([is_within(name, part) for name in weight.names])
-            is_late = held.any() and order[held].min() > order[has_gradient_flow[row]].min()
-            if is_late and not has_gradient_flow[row][held].any():
-                spare |= held
-    return spare
 
 
 def _is_unused_output(block: Block, row: int, part: str) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorvitals.core.module_names import lineage, owner
+from tensorvitals.core.module_names import is_within, lineage, owner
 from tensorvitals.core.records import EXPERT_LOAD, SeriesKey
 from tensorvitals.rules.engine.block import Block, Mask, StatsGrid
 from tensorvitals.rules.engine.model_info import ModelInfo
@@ -94,6 +94,34 @@ def beside_a_busy_expert(block: Block, weight: StatsGrid, has_gradient: Mask) ->
                 own = lists == name
                 found[:, own] = has_gradient[:, own].any(1, keepdims=True)
     return found
+
+
+def in_spare_heads(block: Block, weight: StatsGrid, has_gradient_flow: Mask) -> Mask:
+    """Select the weights of each part that only makes an output which the loss does not use.
+
+    Such a part, like BERT's pooler, runs after some trained layer. A module around it returns its
+    result unchanged, beside an output that gets a gradient.
+    """
+    spare = np.zeros(len(weight.names), bool)
+    output = block.stats("output")
+    has_gradient = block.beside(output, "output_grad").present
+    rows = np.flatnonzero(has_gradient.any(1) & has_gradient_flow.any(1))
+    if not len(rows):
+        return spare
+    row = rows[-1]
+    names = np.array(output.names)
+    is_unused = output.present[row] & ~has_gradient[row]
+    is_returned = is_unused & np.isin(names, names[has_gradient[row]])
+    order = positions(block, weight)
+    fingerprints = output.fingerprint[row]
+    for column in np.flatnonzero(is_unused & np.isin(fingerprints, fingerprints[is_returned])):
+        part = output.names[column]
+        if names[is_returned & (fingerprints == fingerprints[column])].tolist() != [part]:
+            held = np.array([is_within(name, part) for name in weight.names])
+            is_late = held.any() and order[held].min() > order[has_gradient_flow[row]].min()
+            if is_late and not has_gradient_flow[row][held].any():
+                spare |= held
+    return spare
 
 
 def _enclosing_list(model: ModelInfo, series: SeriesKey) -> str | None:
