@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.state_kit import slow_after
+from audit.experiment_cases import causal, fused
+from audit.state_kit import findings_of, slow_after
+from crossing import slow
 from faults.kit import Net
 from torch import nn
 
@@ -178,6 +180,54 @@ def test_steps_may_alternate_between_offsets(period, tmp_path):
 
     assert early == [("warning", 1)] * (period == 100)
     assert len(run.findings) == len(early)
+
+
+@pytest.mark.parametrize(
+    ("first_stage", "later", "severities"),
+    [
+        (20, 1, []),
+        slow(20, 3, []),
+        slow(90, 1, []),
+        slow(170, 1, []),
+        slow(20, 2, ["warning"]),
+    ],
+)
+def test_a_later_stage_clears_labels_that_skipped_a_token(first_stage, later, severities, tmp_path):
+    model = Model()
+    offsets = iter([2] * first_stage + [later] * 14)
+    run = train(
+        model,
+        lambda: loss_at(next(offsets), model(ids := words()), ids),
+        tmp_path,
+        first_stage + 14,
+    )
+
+    assert [finding.severity for finding in findings_of(run, "label_shift")] == severities
+
+
+def test_a_head_for_later_tokens_beside_an_idle_one_is_a_note(tmp_path):
+    model = Net(
+        lambda m, ids: m.later(m.inner.mixed(ids)), inner=Model(), later=nn.Linear(WIDTH, WORDS)
+    )
+    run = train(model, lambda: loss_at(2, model(ids := words()), ids), tmp_path, 3)
+
+    assert found(run) == [("label_shift", "note")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alternates", [False, True])
+def test_steps_may_alternate_between_offsets_under_a_fused_loss(alternates, tmp_path):
+    model, _ = fused(causal())
+    shifts = iter([1, 1, 1, 1 - alternates, 1])
+
+    def loss_of():
+        shift = next(shifts)
+        ids = words() % 20
+        return model(ids, F.pad(ids, (-shift, shift), value=IGNORED))
+
+    run = train(model, loss_of, tmp_path, audit=True)
+
+    assert found(run, ["label_shift"]) == [("label_shift", "warning")] * (not alternates)
 
 
 def test_a_head_for_later_tokens_on_a_frozen_model_is_a_note(tmp_path):

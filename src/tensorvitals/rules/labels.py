@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorvitals.core.findings import Finding
-from tensorvitals.core.label_facts import END_TOKEN, FROZEN_ROWS, LABEL_OFFSET
+from tensorvitals.core.label_facts import (
+    END_TOKEN,
+    FROZEN_ROWS,
+    LABEL_OFFSET,
+    SEVERAL_OFFSETS,
+    is_double_shift,
+)
 from tensorvitals.core.records import Fact
 from tensorvitals.rules.engine.rule import Rule, ignores_losses
 
@@ -42,7 +48,8 @@ class LabelShift(Rule):
     shifted or shifted the wrong way, if the model is causal and each token has a direct path to its
     own logits. Masked language models, autoencoders and heads for later tokens beside one for the
     next are not reported. Since steps may alternate between offsets, labels that skip tokens are
-    reported only after 16 steps, or when the run ends.
+    reported only after 16 steps, or when the run ends. The finding is withdrawn if later steps
+    train on the next token, or on several later ones.
 
     Args:
         labels: The number of labels that must show the offset.
@@ -55,9 +62,16 @@ class LabelShift(Rule):
         self._reported = _Reported()
         self._from_graph: Evidence = {"is_hidden": True}
         self._copies = False  # as an experiment has shown
+        self._finding: Finding | None = None
+        self._is_cleared = False
 
     @ignores_losses
     def notice(self, fact: Fact) -> Iterable[Finding]:
+        if self._is_cleared:
+            return ()
+        if fact.kind == SEVERAL_OFFSETS:
+            self._is_cleared = True
+            return [self.withdraw(self._finding)] if self._finding else ()
         return self._judge(fact) if fact.kind == LABEL_OFFSET else ()
 
     def _judge(self, fact: Fact) -> Iterator[Finding]:
@@ -81,7 +95,7 @@ class LabelShift(Rule):
         if "shape" in seen:
             evidence = f"token t of the next row, in {seen['count']:,} labels"
         if (step := self._reported.step_if_new(fact, severity)) is not None:
-            yield self.finding(
+            self._finding = self.finding(
                 severity=severity,
                 step=step,
                 where="",
@@ -89,6 +103,7 @@ class LabelShift(Rule):
                 f"{meaning}",
                 advice=_SHIFT_ONCE if severity == "warning" else f"if not intended, {_SHIFT_ONCE}",
             )
+            yield self._finding
 
 
 def _shift(seen: Evidence) -> tuple[str, str, str] | None:
@@ -98,8 +113,7 @@ def _shift(seen: Evidence) -> tuple[str, str, str] | None:
             f"The ids have shape {tuple(shape)}, and the model's sequences are {shape[1]} long."
         )
         return "warning", "The labels are shifted along the batch", meaning
-    may_be_extra = any(map(seen.get, ("is_extra_head", "trains_only_heads", "has_other_loss")))
-    if seen["offset"] == 2 and not may_be_extra:
+    if is_double_shift(seen):
         return "warning", "The labels are shifted twice", "Generated text will skip tokens."
     if seen["offset"] > 0:
         meaning = "That is right only for an extra head, as in multi-token prediction."

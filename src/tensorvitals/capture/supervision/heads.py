@@ -41,10 +41,13 @@ class HeadFinder:
         has_trained_bias = op(product) == "Addmm" and edges[0] is not None
         return Head(name, edges[-1] is None and not has_trained_bias and not origins.is_sum)
 
-    def has_frozen_head(self, classes: int, beside: str | None) -> bool:
-        """Return whether a frozen layer outside the module `beside` has this many outputs."""
+    def has_idle_head(self, classes: int, beside: str | None, trained: set[int]) -> bool:
+        """Return whether a layer outside the module `beside` has this many outputs, and is idle.
+
+        `trained` has the ids of the weights that the loss reaches.
+        """
         others = [a for a in self._of_size(classes) if not (beside and is_within(a.name, beside))]
-        return any(map(_is_frozen, others))
+        return any(id(_weight(layer)) not in trained for layer in others)
 
     def _of_size(self, classes: int) -> list[Layer]:
         """Return the linear layers that have this number of outputs."""

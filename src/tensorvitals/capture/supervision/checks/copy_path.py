@@ -57,6 +57,7 @@ class CopyPath:
 
     Attributes:
         has_embeddings: Whether an embedding is trained.
+        trained: The ids of the weights in the graph.
         trains_only_heads: Whether no embedding, and nothing that mixes positions, is in the graph.
         has_other_loss: Whether the loss also has a term whose targets cannot be read.
         is_hidden: Whether compiled code or a custom function hides part of the path.
@@ -77,6 +78,7 @@ class CopyPath:
         self._frozen: list[tuple[Callable[[], Array], Callable[[], Array]]] = []  # ids and cosines
         nodes = list(walk(roots, _MAX_NODES))
         self.has_embeddings = any(op(node) == "Embedding" for node in nodes)
+        self.trained = {id(node.variable) for node in nodes if op(node) == "AccumulateGrad"}
         self.trains_only_heads = all(is_builtin(n) and not op(n).startswith(_BODY) for n in nodes)
         with unobserved():
             self.has_other_loss = has_other_loss(roots)

@@ -18,7 +18,14 @@ from tensorvitals.capture.supervision.heads import HeadFinder
 from tensorvitals.capture.supervision.targets import Supervision
 from tensorvitals.capture.supervision.token_grids import SpecialIds, special_ids
 from tensorvitals.core.checks import checked, not_applicable
-from tensorvitals.core.label_facts import END_TOKEN, FROZEN_ROWS, LABEL_OFFSET, PADDING_TARGETS
+from tensorvitals.core.label_facts import (
+    END_TOKEN,
+    FROZEN_ROWS,
+    LABEL_OFFSET,
+    PADDING_TARGETS,
+    SEVERAL_OFFSETS,
+    is_double_shift,
+)
 from tensorvitals.core.records import Fact
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
@@ -26,6 +33,9 @@ _MAX_FACTS = 24  # of one kind
 _MAX_STEPS = 64  # whose tokens are counted
 _EAGER_STEPS = 10  # of the run, all of which are inspected while there is a suspicion
 _ALTERNATING_STEPS = 16  # that must all skip the next token, since steps may take turns
+# After a double shift, this many recorded steps are inspected, and then one in a prime number.
+_STEPS_TO_CLEAR = 128
+_CLEARING_PERIOD = 13
 _MIN_PADDED = 16  # positions, from which labels there would be reported
 _MAX_EMBEDDINGS = 4
 
@@ -54,9 +64,14 @@ class LabelChecks(StepListener):
         self._calls = ModuleCalls()
         self._path: CopyPath | None = None
         self._skipping: dict[str, Any] | None = None  # evidence that is held back
+        self._steps_shifted_twice: int | None = None  # while later steps may still clear that
 
     def before_step(self, step: Step) -> None:
         self._steps += 1
+        if self._steps_shifted_twice is not None and step.recorded:
+            self._steps_shifted_twice += 1
+            age = self._steps_shifted_twice
+            step.inspects_loss |= age <= _STEPS_TO_CLEAR or age % _CLEARING_PERIOD == 0
         if self._steps > 2 * _ALTERNATING_STEPS or not step.recorded:
             return
         if self._skipping or (self._emitted and self._steps <= _EAGER_STEPS):
@@ -107,18 +122,22 @@ class LabelChecks(StepListener):
 
     def _check(self, step: int, seen: list[Supervision], path: CopyPath | None) -> None:
         sequences = [one for one in seen if one.tokens is not None]
-        if sequences and self._counted_steps < _MAX_STEPS:
+        is_counted = bool(sequences) and self._counted_steps < _MAX_STEPS
+        for one in sequences if is_counted or self._emitted[LABEL_OFFSET] else ():
+            self._shifts.add(one, path)
+        if is_counted:
             self._counted_steps += 1
-            self._count(step, sequences, path)
+            self._count(step, sequences)
+        if self._shifts.has_several_offsets and not self._emitted[SEVERAL_OFFSETS]:
+            self._steps_shifted_twice = None
+            self._emit(SEVERAL_OFFSETS, step, {})
         self._recorder.after_sync(self._record_checks, step)  # once the head's rows are read
 
-    def _count(self, step: int, sequences: list[Supervision], path: CopyPath | None) -> None:
+    def _count(self, step: int, sequences: list[Supervision]) -> None:
         special = self._special or special_ids(self._model_index.layers)
         self._special = special
         for one in sequences:
             self._padding.add(one, special)
-            if one.is_paired:
-                self._shifts.add(one, path)
             if one.offset == 1 or (one.offset == 0 and not one.is_paired):
                 self._ends.add(one)
             self._has_unpaired_labels |= not one.is_paired
@@ -126,7 +145,9 @@ class LabelChecks(StepListener):
             self._emit(LABEL_OFFSET, step, evidence)
         elif (latest := self._shifts.latest) is not None:
             is_extra_head = not latest.is_head_frozen and latest.classes is not None
-            is_extra_head &= self._heads.has_frozen_head(latest.classes or 0, latest.head)
+            is_extra_head &= self._heads.has_idle_head(
+                latest.classes or 0, latest.head, self._shifts.trained
+            )
             self._emit_offset(step, self._shifts.evidence(is_extra_head))
         if evidence := self._ends.evidence(special):
             self._emit(END_TOKEN, step, evidence | {"head": sequences[0].head or ""})
@@ -147,6 +168,8 @@ class LabelChecks(StepListener):
             if self._counted_steps < _ALTERNATING_STEPS and self._steps < 2 * _ALTERNATING_STEPS:
                 self._skipping = evidence
                 return
+            if is_double_shift(evidence) and self._steps_shifted_twice is None:
+                self._steps_shifted_twice = 0
         self._emit(LABEL_OFFSET, step, evidence)
 
     def _emit(self, kind: str, step: int, evidence: dict[str, Any] | None) -> None:

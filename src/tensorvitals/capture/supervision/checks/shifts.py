@@ -8,6 +8,7 @@ from tensorvitals.capture.supervision.offsets import shifted
 from tensorvitals.capture.supervision.targets import IGNORED, Supervision
 
 NOT_A_LANGUAGE_MODEL = "the loss does not predict the tokens of the input"
+_MIN_LABELS = 32  # at an offset, which do not all fit it by chance
 
 
 class ShiftCounts:
@@ -16,6 +17,8 @@ class ShiftCounts:
     def __init__(self) -> None:
         self.next_tokens = 0  # targets that were the next token
         self.latest: Supervision | None = None  # at another offset
+        self.trained: set[int] = set()  # the ids of the weights that such a loss reaches
+        self._unpaired: Counter[int] = Counter()  # labels that a hidden loss may shift, by offset
         self._offsets: Counter[int] = Counter()  # targets, by offset
         self._next_by_chance = 0
         self._unrelated = 0  # targets that fit no offset, as in a masked language model
@@ -38,6 +41,16 @@ class ShiftCounts:
             return bool(self._axes.get("mixes_first") and not self._axes["mixes_second"])
         return self.next_tokens > 0
 
+    @property
+    def has_several_offsets(self) -> bool:
+        """Whether the offset varies by design, as among heads or in a curriculum."""
+        if self._offsets and self.next_tokens >= _MIN_LABELS:
+            return True
+        return any(
+            sum(count >= _MIN_LABELS for offset, count in counts.items() if offset >= least) > 1
+            for counts, least in ((self._offsets, 2), (self._unpaired, 0))
+        )
+
     def why_undecided(self) -> str:
         """Return why there is no verdict, if no target was the next token."""
         if self._is_sequence_first:
@@ -58,6 +71,10 @@ class ShiftCounts:
         assert supervision.tokens is not None
         targets = supervision.targets.numpy()
         is_given = targets != IGNORED
+        if not supervision.is_paired:
+            if supervision.offset is not None:
+                self._unpaired[supervision.offset] += int(is_given.sum())
+            return
         if supervision.offset is None:
             self._unrelated += int(is_given.sum())
             return
@@ -80,6 +97,7 @@ class ShiftCounts:
         following = shifted(ids, 1 - supervision.start, targets.shape[1], IGNORED)
         self._next_by_chance += int((is_given & (targets == following)).sum())
         if path is not None and self.needs_path:
+            self.trained = path.trained
             self._path = {
                 "is_causal": path.is_causal(),
                 "can_copy": path.reaches(ids),
@@ -97,7 +115,7 @@ class ShiftCounts:
         return None
 
     def evidence(self, is_extra_head: bool) -> dict[str, Any] | None:
-        """`is_extra_head` says that the model has a frozen head beside the one that is trained."""
+        """`is_extra_head` says that the model has another head, which this loss does not train."""
         if self.next_tokens or len(self._offsets) != 1 or self.needs_path:
             return None
         ((offset, count),) = self._offsets.items()
