@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import LEARNING_RATE, OBJECTIVE, Fact, SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
@@ -20,6 +21,7 @@ from tensorvitals.rules.engine.layer_rule import (
     pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.restored_weights import RestoredWeights, UndoneUpdates
 from tensorvitals.rules.weight_copies import copy_faults
 
 
@@ -28,7 +30,8 @@ class NotUpdating(LayerRule):
 
     The rule covers a learning rate of 0, an optimizer that never steps, updates that 16-bit weights
     round away, and master weights that are not copied back. It also covers an EMA or target copy in
-    the model that does not follow its source, or that shares its memory.
+    the model that does not follow its source, or that shares its memory. Weights that are all
+    restored after every update are reported after five times `steps`, or when the run ends.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -48,6 +51,18 @@ class NotUpdating(LayerRule):
         self._behind_masters = StreakCounter(self.steps)
         self._last_fingerprints = np.zeros(0, np.uint64)
         self._last_read = -1, np.zeros(0, np.uint64)  # a step, and its weights' fingerprints
+        self._restored = RestoredWeights(self.steps)
+        self._undone: Finding | None = None
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        yield from super().check(block)
+        undone = self._restored.update(block)
+        if self._undone and not (undone and undone.since == self._undone.step):
+            yield self.withdraw(self._undone)  # an update was kept after all
+            self._undone = None
+        if undone and not self._undone:
+            self._undone = self._describe_undone(undone)
+            yield self._undone
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         if block.model.has_master_weights:
@@ -115,6 +130,19 @@ class NotUpdating(LayerRule):
             if is_paused
             else "check the learning rate and its schedule, and that zero_grad() does not come "
             "between backward() and step().",
+        )
+
+    def _describe_undone(self, undone: UndoneUpdates) -> Finding:
+        return self.finding(
+            # Adaptation to each test sample, and a search that rejects steps, use each update once.
+            severity="note" if undone.were_used else "warning",
+            step=undone.since,
+            where="",
+            message=f"Every update is undone before the next step, from step {undone.since}\n"
+            f"In {undone.steps:,} recorded steps the optimizer changed the weights, and each "
+            "began with the same weights, bit for bit.",
+            advice="look in the loop for a load_state_dict, or a copy of saved weights, after "
+            "optimizer.step().",
         )
 
     def _paused_group(self, block: Block, update: StatsGrid, hits: StreakHits) -> Candidate:
