@@ -9,6 +9,7 @@ from audit.experiment_cases import (
     LENGTH,
     ROWS,
     WIDTH,
+    WORDS,
     Decoder,
     Mix,
     Reader,
@@ -356,3 +357,150 @@ def dropout_by_hand_is_rescaled_in_eval_mode():
 @case()
 def dropout_by_hand_in_training_only():
     return classifier(Mix(lambda m, x: x * (torch.rand_like(x) > 0.3) / 0.7 if m.training else x))
+
+
+def counting(function, dtype=None, continues=False, advance=LENGTH, **members):
+    """A language model whose `function(module, x)` reads a counter that each call advances."""
+
+    def mix(m, x, _):
+        y = function(m, x)
+        m.offset += advance
+        return y
+
+    members = {"offset": 0, "table": nn.Embedding(99, WIDTH)} | members
+    model = Decoder(Mix(mix, **members))
+    last = [torch.zeros(ROWS).long()]
+
+    def loss(rng):
+        ids = torch.randint(WORDS, (ROWS, LENGTH + 1), generator=rng)
+        ids[:, 0] = last[0] if continues else ids[:, 0]
+        last[0] = ids[:, -1]
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            logits = model(ids[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+
+    return model, loss
+
+
+def from_the_offset(m, x):
+    return m.table(m.offset + torch.arange(LENGTH))
+
+
+@case("stale_state", "mix.table")
+def position_offset_is_never_reset():
+    return counting(from_the_offset)
+
+
+@case("stale_state", "mix", "m.table.weight")
+def offset_in_a_tensor_slices_a_table_in_bfloat16():
+    def positions(m, x):
+        return m.table.weight[m.offset : m.offset + LENGTH]
+
+    return counting(positions, torch.bfloat16, offset=torch.tensor(0))
+
+
+@case("stale_state", "mix")
+def sinusoids_count_on():
+    def mix(m, x, _):
+        positions = torch.arange(m.seen, m.seen + LENGTH).float()
+        m.seen += LENGTH
+        return (positions[:, None] * torch.logspace(0, -2, WIDTH)).sin()
+
+    return next_token(Mix(mix, seen=0))
+
+
+@case()
+def position_offset_follows_a_stream():
+    return counting(from_the_offset, continues=True)
+
+
+@case()
+def position_offset_is_reset():
+    model, loss = counting(from_the_offset)
+
+    def reset_first(rng):
+        model.mix.offset = 0
+        return loss(rng)
+
+    return model, reset_first
+
+
+@case()
+def branch_fades_in_by_the_call():
+    return counting(lambda m, x: x * min(1, m.offset / 10), advance=1)
+
+
+@case()
+def branch_fades_in_by_the_token():
+    return counting(lambda m, x: m.table.weight[:LENGTH] * min(1, m.offset / 100))
+
+
+@case()
+def calls_are_only_counted():
+    return counting(lambda m, x: x)
+
+
+def cast_whole(angles, **buffers):
+    """A model after `.bfloat16()`, whose `angles(module)` are computed in float32."""
+    mix = Mix(lambda m, x, _: (x * angles(m)[-LENGTH:].cos()).to(x.dtype))
+    for name, value in buffers.items():
+        mix.register_buffer(name, value, persistent=False)
+    model, loss = next_token(mix)
+    return model.bfloat16(), loss
+
+
+def frequencies():
+    return 1000 ** -(torch.arange(WIDTH) / WIDTH)
+
+
+def up_to(length):
+    return lambda m: torch.arange(length).float()[:, None] * m.inv_freq.float()
+
+
+@case("precision_loss", "mix", "cos")
+def frequencies_are_cast_with_the_model():
+    return cast_whole(up_to(4000), inv_freq=frequencies())
+
+
+@case("precision_loss", "mix", "cos")
+def rescaled_frequencies_are_cast_and_cast_back():
+    scaled = frequencies() / torch.where(torch.arange(WIDTH) < 9, 1, 8)
+    model, loss = cast_whole(up_to(4000), inv_freq=scaled)
+    model.mix.float()
+    return model, loss
+
+
+@case("precision_loss", "mix", "cos")
+def positions_are_cast_with_the_model():
+    return cast_whole(lambda m: m.at.float()[:, None] * frequencies(), at=torch.arange(1500.0))
+
+
+@case("precision_loss", "mix", "cos")
+def table_of_angles_is_cast_with_the_model():
+    return cast_whole(lambda m: m.table.float(), table=torch.arange(900)[:, None] * frequencies())
+
+
+@case()
+def rounded_frequencies_in_a_short_context():
+    return cast_whole(up_to(64), inv_freq=frequencies())
+
+
+@case()
+def frequencies_are_powers_of_two():
+    return cast_whole(up_to(4000), inv_freq=0.5 ** torch.arange(WIDTH))
+
+
+@case()
+def random_frequencies_are_as_good_when_rounded():
+    return cast_whole(up_to(4000), inv_freq=16 * torch.randn(WIDTH))
+
+
+@case()
+def positions_that_bfloat16_holds_exactly():
+    return cast_whole(lambda m: m.at.float()[:, None] * frequencies(), at=torch.arange(256.0))
+
+
+@case()
+def table_of_sines_is_cast_with_the_model():
+    sines = (torch.arange(4000)[:, None] * frequencies()).sin()
+    return cast_whole(lambda m: m.table.float(), table=sines)

@@ -23,6 +23,10 @@ QUICK = (
     "signal_is_lost_after_a_router",
     "positions_restart_in_the_model_and_attention_does_not",
     "router_reads_the_mean_of_the_sequence",
+    "position_offset_is_never_reset",
+    "branch_fades_in_by_the_token",
+    "frequencies_are_cast_with_the_model",
+    "random_frequencies_are_as_good_when_rounded",
 )
 
 

@@ -98,7 +98,8 @@ class StaleState(DeviationRule):
     """Reports an output that depends on more than its input and the current weights.
 
     That is a cast or another tensor that was cached before an update, or state that a module keeps
-    for each row when the next batch does not continue the rows.
+    for each row when the next batch does not continue the rows, or a position offset that is never
+    reset. Another counter that changes the output in eval mode may be a warm-up, and is a note.
     """
 
     kind = "stale_state"
@@ -123,6 +124,16 @@ class StaleState(DeviationRule):
             "Something outside the modules' buffers and attributes keeps state, or is random.",
             "if this is not intended, reset any cache object or global before each batch.",
         ),
+        "positions": Problem(
+            "The positions keep counting from batch to batch",
+            "Each call adds its length to it, although the next does not continue its rows.",
+            "reset it before each batch, or advance it only while generating.",
+        ),
+        "counter": Problem(
+            "The output depends on the number of calls",
+            "Each call advances it, in eval mode too, so validation changes the model.",
+            "reset it before each batch. If it is a schedule, advance it only if self.training.",
+        ),
         "carried": Problem(
             "State is carried between unrelated batches",
             "It comes from the previous batch, whose rows this batch does not continue.",
@@ -136,6 +147,7 @@ class PrecisionLoss(DeviationRule):
 
     The error must exceed 10%, and be ten times that of every layer before it. Both runs make
     the same routing choices. Quantisers are exempt, since rounding may flip their results.
+    Angles are also compared with those from a buffer's values before it was cast to 16 bits.
     """
 
     kind = "precision_loss"
@@ -145,6 +157,12 @@ class PrecisionLoss(DeviationRule):
             "Large positions round to the same value.",
             "compute positions, angles, and their sine and cosine in float32 with autocast off, "
             "and cast only the result.",
+        ),
+        "table": Problem(
+            "Angles come from a buffer that was cast to 16 bits",
+            "The error grows with the position, and a float32 copy of the model does not have it.",
+            "compute it again in float32 after model.to(dtype), which also casts buffers, or keep "
+            "the model in float32 and use autocast.",
         ),
         "other": Problem(
             "A result is lost to 16-bit rounding",

@@ -18,6 +18,7 @@ from tensorvitals.debugging.audit.future_leak import check_future
 from tensorvitals.debugging.audit.precision_loss import check_precision
 from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.audit.stale_cache import check_caches
+from tensorvitals.debugging.audit.stale_counter import check_counters
 from tensorvitals.debugging.audit.stale_state import check_carried_state
 from tensorvitals.debugging.audit.trial import (
     Deadline,
@@ -74,6 +75,7 @@ EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
     ("eval_mismatch", "dropout"): lambda s: eval_mismatch.check_dropout(s.trial),
     ("stale_state", "carried"): lambda s: check_carried_state(s.trial, s.batch, s.previous),
     ("stale_state", "cached"): lambda s: check_caches(s.trial, s.previous),
+    ("stale_state", "counters"): lambda s: check_counters(s.trial, s.batch, s.previous),
     ("precision_loss", "float32"): lambda s: check_precision(s.trial),
     ("eval_mismatch", "mode"): lambda s: eval_mismatch.check_eval_mode(s.trial),
     ("eval_mismatch", "no_grad"): lambda s: eval_mismatch.check_no_grad(s.trial),

@@ -1,9 +1,12 @@
 """Runs a 16-bit model in float32, and finds the op whose result is lost to rounding."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from tensorvitals.core.checks import Deviation
+from tensorvitals.core.module_names import owner
 from tensorvitals.debugging.audit.compare import (
     JUMP,
     Cause,
@@ -11,7 +14,15 @@ from tensorvitals.debugging.audit.compare import (
     mechanism_of,
     sample_of,
 )
-from tensorvitals.debugging.audit.trial import Event, NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.rounded_tables import unrounded_tables
+from tensorvitals.debugging.audit.trial import (
+    Event,
+    Key,
+    NotApplicableError,
+    Outcome,
+    Trial,
+    Variant,
+)
 
 # Relative RMS errors. Ordinary bfloat16 rounding reaches a few percent in a deep model.
 _LARGE_ERROR = 0.1
@@ -74,7 +85,30 @@ def check_precision(trial: Trial) -> Outcome:
             **Cause(first, "other").location(),
         )
         return Outcome(evidence, deviation)
+    if table := _find_rounded_table(trial, widened, exact, half_type):
+        return Outcome(table.evidence, table)
     return Outcome(f"no layer's error in {dtype} jumps beyond rounding")
+
+
+def _find_rounded_table(
+    trial: Trial, widened: Variant, values: dict[Key, Tensor | None], half_type: torch.dtype
+) -> Deviation | None:
+    """Look for angles from a buffer that was rounded before the call, and so in `widened` too."""
+    angles = {key: seen for key, seen in values.items() if key[2] in _PERIODIC_OPS}
+    if not (angles and (tables := unrounded_tables(trial.samples.call.state, half_type))):
+        return None
+    for event in trial.run(replace(widened, state=tables), sample_of).events:
+        if (error := _error(angles.get(event.key), event.values)) >= _LARGE_ERROR:
+            name = min(tables, key=lambda name: owner(name) != event.module)
+            return Deviation(
+                kind="precision_loss",
+                problem="table",
+                evidence=f"{name} is a regular sequence that was rounded to 16 bits. With its "
+                f"values restored, this result changes by {error:.0%}.",
+                is_certain=True,
+                **Cause(event, "other").location(),
+            )
+    return None
 
 
 def _error(rounded: Tensor | None, exact: Tensor | None) -> float:

@@ -1,5 +1,7 @@
 """Finds state that one batch leaves for the next, unrelated one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,14 +30,9 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
     """Run the experiment. `previous` is the same module's last call in the step before."""
     if previous is None:
         raise NotApplicableError("the previous batch is not held")
-    carried = {
-        name: value
-        for name, value in batch.call.state.items()
-        if any(_dim_of_rows(tensor, batch.rows) is not None for tensor in tensor_leaves(value))
-        and not have_equal_tensors(value, previous.call.state.get(name))
-    }
+    carried = carried_state(batch, previous)
     if not carried:
-        if not _is_continued(batch, previous) and (deviation := _differs_when_repeated(trial)):
+        if not rows_continue(batch, previous) and (deviation := _differs_when_repeated(trial)):
             return Outcome(deviation.evidence, deviation)
         return Outcome("no module keeps state for each sample from one batch to the next")
     trial = trial.on(batch)  # the state fits only the whole batch
@@ -47,7 +44,7 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
     ]
     if not pairs or relative_change(*pairs[0]) < rounding(before):
         return Outcome("what the modules keep from the previous batch does not affect the output")
-    is_continued = _is_continued(batch, previous)
+    is_continued = rows_continue(batch, previous)
     if is_continued:
         return Outcome("state is carried between batches whose rows continue each other")
     if batch.rows < 2:
@@ -70,6 +67,16 @@ def check_carried_state(trial: Trial, batch: Samples, previous: Samples | None) 
         **(cause.location() if cause else {"where": name.rpartition(".")[0]}),
     )
     return Outcome(evidence, deviation)
+
+
+def carried_state(batch: Samples, previous: Samples) -> dict[str, Any]:
+    """Return the modules' state that has a part for each row, and has changed since `previous`."""
+    return {
+        name: value
+        for name, value in batch.call.state.items()
+        if any(_dim_of_rows(tensor, batch.rows) is not None for tensor in tensor_leaves(value))
+        and not have_equal_tensors(value, previous.call.state.get(name))
+    }
 
 
 def _differs_when_repeated(trial: Trial) -> Deviation | None:
@@ -133,7 +140,7 @@ def _is_shared_by_rows(trial: Trial, name: str) -> bool:
     return find_leak(trial, variant, others, layer) is not None
 
 
-def _is_continued(batch: Samples, previous: Samples) -> bool | None:
+def rows_continue(batch: Samples, previous: Samples) -> bool | None:
     """Return whether each row continues the same row of the previous batch, or None if unknown."""
     if batch.main is None or previous.main is None or batch.rows != previous.rows:
         return None
