@@ -45,7 +45,7 @@ def test_a_chart_says_what_it_smoothed_sampled_and_left_out(visit, runs):
     page = visit(runs, view="metrics", run="a", smoothing=0.5, metric_log=1)
     loss, gain, probe = (card(page, name) for name in ("loss", "gain", "probe"))
     point_at(page, loss, (SPIKE - FIRST) / (LAST - FIRST), down=0.05)
-    expect(loss.locator(".curve-readout > *")).to_have_text(["step 3,333", "50raw26smoothed"])
+    expect(loss.locator(".curve-readout > *")).to_have_text(["step 3,333", "raw50smoothed26"])
     expect(probe.locator(".curve-readout")).to_contain_text("at step 3,375")
     expect(probe.locator("g:not(.raw) > .curve-samples")).to_have_attribute(
         "d", re.compile("^(M[^M]*){40}$")

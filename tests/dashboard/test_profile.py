@@ -28,7 +28,7 @@ def card(page, title):
 def test_the_slow_layer_is_advised_listed_first_and_leads_to_the_layer_map(visit, runs):
     page = visit(runs, view="profile", run="slow")
     expect(card(page, "Advice")).to_contain_text(profiled.SLOW_LAYER)
-    expect(card(page, "A step").locator("tbody tr")).to_have_count(1)
+    expect(card(page, "A step, on average").locator("tbody tr")).to_have_count(1)
     first = card(page, "Layers").get_by_role("link").first
     expect(first).to_have_text(profiled.SLOW_LAYER)
     page.get_by_placeholder("Filter layers").fill("linear")

@@ -15,7 +15,7 @@ import { isDark, runStyle, swatch } from "./theme.js";
  */
 
 // The bar's width without chips, and the width of a chip that can still be read.
-const [TAKEN_PX, CHIP_PX] = [720, 170];
+const [TAKEN_PX, CHIP_PX] = [900, 190];
 
 /** @param {import("./views.js").View[]} views */
 export function header(views) {

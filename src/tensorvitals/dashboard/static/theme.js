@@ -69,7 +69,10 @@ const indices = new Map();
  */
 export function runStyle(run) {
   const chosen = state.all("run");
-  for (const name of indices.keys()) if (!chosen.includes(name)) indices.delete(name);
+  for (const [name, index] of indices) {
+    // A run that is left alone has no need of dashes.
+    if (!chosen.includes(name) || (chosen.length === 1 && index >= GROUP)) indices.delete(name);
+  }
   for (const name of chosen.filter((one) => !indices.has(one))) {
     const taken = new Set(indices.values());
     const solid = Array.from({ length: GROUP }, (_, at) => ((hash(name) % HUES) + at) % GROUP);

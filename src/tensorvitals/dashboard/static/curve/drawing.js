@@ -64,7 +64,9 @@ export function drawing(lines, across, up, sampleGap = Infinity) {
   // The first line, which is the run in focus, lies on top.
   const strokes = [
     ...lines,
-    ...lines.flatMap((line) => (line.raw ? [{ ...line, y: line.raw, marker: "raw" }] : [])),
+    ...lines.flatMap((line) =>
+      line.raw ? [{ ...line, y: line.raw, dash: undefined, marker: "raw" }] : [],
+    ),
   ];
   const box = {
     viewBox: `0 0 ${SIDE} ${SIDE}`,

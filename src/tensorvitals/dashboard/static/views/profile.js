@@ -13,7 +13,7 @@ import { bar, card, duration, keyed, partColor, percent, table } from "./profile
 /** @typedef {import("./profile/types.js").Performance} Performance */
 
 const CHART = { height: 160, legend: true };
-const PX_TO_BUCKET = 3; // each bucket keeps the extremes of every part
+const PX_TO_BUCKET = 2; // each bucket keeps the extremes of every part
 const NO_DEEP_PROFILE =
   "For time by layer and op, call `run.profile()`, or ask a running job with " +
   "`tensorvitals profile --request 3`.";
@@ -43,7 +43,7 @@ export function open(root) {
   const hint = h(
     "span",
     { class: "faint" },
-    "Single steps, without the first. Drag across a chart to zoom.",
+    "Times leave out the first step, and pauses such as validation. Drag across a chart to zoom.",
   );
   const tools = h(
     "div",
@@ -132,7 +132,7 @@ function splitCard({ parts, ranks, slow_rank }) {
     duration(one.p95),
   ]);
   const split = table(["", "", ...parts.map(keyed), "mean", "p95"], rows);
-  return card("A step", h("div", { class: "scrolls split" }, split));
+  return card("A step, on average", h("div", { class: "scrolls split" }, split));
 }
 
 /** @param {{name: string, x: number[], y: number[]}} line @param {number} factor @param {string} color */
