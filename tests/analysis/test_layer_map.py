@@ -7,7 +7,7 @@ import pytest
 from recorded import describe, rows_of, start
 
 from tensorvitals.analysis import layer_details
-from tensorvitals.analysis.layer_map import layer_history, layer_map
+from tensorvitals.analysis.layer_map import layer_extremes, layer_history, layer_map
 from tensorvitals.analysis.step_bins import HAS_INF, HAS_NAN
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import HistogramRecord, SeriesKey, UnitActivity
@@ -156,6 +156,48 @@ def test_regular_gaps_are_closed_and_a_long_one_stays_blank(tmp_path):
     assert found.first[~np.isnan(found.values["rms"][0])].tolist() == steps
     assert 150 in found.first
     assert 5 not in found.first
+
+
+@pytest.mark.parametrize("columns", [4, 30, 512])
+def test_each_value_and_nan_has_the_step_that_it_was_read_in(tmp_path, columns):
+    steps = [*range(3, 9), *range(19, 300, 16)]
+    events = {(83, 0): 50, (131, 1): np.nan, (115, 1): np.inf}
+    found = layer_map(run(tmp_path, steps, events=events), columns=columns)
+
+    assert found.read.tolist() == steps
+    filled = ~np.isnan(found.values["rms"][0])
+    assert {*found.first[filled], *found.last[filled]} <= set(steps)
+    at = found.steps["rms"][0, filled]
+    expected = [describe(tensors(step, events=events)[0])["rms"] for step in at]
+    np.testing.assert_allclose(found.values["rms"][0, filled], expected)
+    assert 83 in at
+    assert found.steps["rms"][found.flags & HAS_NAN > 0].tolist() == [131]
+
+
+@pytest.mark.slow
+def test_extremes_agree_with_pandas_over_merged_and_binned_steps_of_two_ranks(tmp_path):
+    zoom = (21, 1150)
+    for rank in (0, 1):
+        reader = run(tmp_path, range(0, 1200, 3), rank, job="a", disk_budget=2**18)
+    rows = reader.rows("stats").to_pandas().query("signal == 'output'")
+    assert (rows.last_step > rows.step).any()
+    rows["abs_max"] = np.maximum(-rows["min"], rows["max"])
+    inside = rows[(rows.last_step >= zoom[0]) & (rows.step <= zoom[1])]
+
+    for statistic in ("rms", "abs_max", "mean"):
+        found = layer_extremes(reader, "output", statistic, first=zoom[0], last=zoom[1])
+        assert [one.series.name for one in found] == list(OUTPUTS)
+        for one in found:
+            own = inside[inside.name == one.series.name]
+            low, high = own.loc[own[statistic].idxmin()], own.loc[own[statistic].idxmax()]
+            assert (one.least, one.least_at) == (low[statistic], (low.step, low.last_step))
+            assert one.greatest == high[statistic]
+            assert one.greatest_at == (high.step, high.last_step)
+
+    for near, step in [(1190, 1191), (10**9, 1197), (10, 10)]:
+        (stem, *_) = layer_extremes(reader, "output", "rms", near=near)
+        own = rows[(rows.name == "stem") & (rows.step <= step) & (rows.last_step >= step)]
+        assert (stem.least, stem.greatest) == (own.rms.min(), own.rms.max())
 
 
 def test_a_layers_history_has_its_weights_and_the_range_of_each_bucket(tmp_path):

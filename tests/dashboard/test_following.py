@@ -132,5 +132,5 @@ def test_a_zoom_into_merged_steps_says_so(visit, tmp_path):
     page = visit(tmp_path, view="layers", layer="stem", **{"from": 101, "to": 102})
     page.locator(".map .cells").press("Home")
     (last,) = vitals.load(tmp_path).stats("stem", signal="output", steps=101)["max"].to_pylist()
-    expect(page.locator(".map .tip")).to_contain_text(f"over {last + 1:,.0f} steps")
+    expect(page.locator(".map .tip")).to_contain_text(f"–{last:,.0f}\n")
     expect(page.locator(".map .legend")).to_contain_text("old steps merged")

@@ -77,7 +77,11 @@ def test_one_step_events_show_in_their_row_and_in_the_row_that_folds_it(visit, r
 
     page.get_by_label("Parts of block").click()
     expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
+    assert not any(page.evaluate(PIXELS, [SPIKE_COLOR, 3]))
+    assert page.evaluate(PIXELS, [NAN_COLOR, 3])[1]
+    page.get_by_label("Folded").select_option("unusual")
     page.reload()
+    settle(page)
     expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
     for color in (NAN_COLOR, SPIKE_COLOR):
         assert [bool(xs) for xs in page.evaluate(PIXELS, [color, 3])] == [False, True, False]
@@ -136,8 +140,8 @@ def test_keys_that_come_before_the_server_answers_all_count(visit, runs):
     expect(page.locator(".map .cells")).to_be_focused()
 
 
-def test_a_link_unfolds_and_opens_its_layer_with_the_source_line(visit, runs):
-    link = {"layer": "block.attn", "step": NAN_STEP, "signal": "weight", "fold": "block"}
+def test_a_findings_link_opens_its_layer_with_the_source_line(visit, runs):
+    link = {"layer": "block.attn", "step": NAN_STEP, "signal": "weight", "seek": 1}
     page = visit(runs, view="layers", **link)
     panel = page.locator(".panel")
     expect(panel.locator("pre")).to_contain_text("model.py:31")
@@ -148,6 +152,39 @@ def test_a_link_unfolds_and_opens_its_layer_with_the_source_line(visit, runs):
         expect(page.locator(part)).to_be_in_viewport()
     page.get_by_label("Close the layer").click()
     expect(panel).to_be_hidden()
+
+
+@pytest.mark.slow
+def test_a_link_keeps_its_signal_and_folding_with_a_layer_open(visit, runs):
+    page = visit(runs, view="layers", layer="block.attn", signal="weight")
+    expect(page.locator(".panel h2")).to_have_text("block.attn")
+    expect(page.get_by_label("Signal")).to_have_value("weight")
+    for folding in ({"fold": "block"}, {"levels": 1}):
+        page = visit(runs, view="layers", layer="block.attn", **folding)
+        expect(labels(page)).to_have_text(["stem", "block", HOSTILE])
+
+
+@pytest.mark.slow
+def test_minus_stays_within_the_run_and_a_double_click_only_resets(visit, runs):
+    page = visit(runs, view="layers", **{"from": 2000, "to": 2999})
+    cells = page.locator(".map .cells")
+    cells.press("End")
+    cells.press("-")
+    assert [state_of(page)[key] for key in ("from", "to")] == ["999", "2999"]
+    cells.press("-")
+    assert "to" not in state_of(page)
+    settle(page)
+
+    page.clock.install()
+    for zoom in ("+", "0"):
+        cells.press(zoom)
+        settle(page)
+        cells.dblclick()
+        page.clock.run_for(1000)
+        assert not {"to", "layer"} & set(state_of(page))
+    cells.click()
+    page.clock.run_for(1000)
+    assert "layer" in state_of(page)
 
 
 def test_names_stay_text(visit, runs):
@@ -171,6 +208,13 @@ def test_a_large_model_opens_folded_and_scrolls_to_a_linked_layer(visit, tmp_pat
     expect(page.locator(".map [aria-current]")).to_be_in_viewport()
     expect(page.get_by_label("Parts of h.171")).to_have_attribute("aria-expanded", "false")
     assert labels(page).count() < 60
+
+    page.get_by_label("Parts of h.170", exact=True).click()
+    page.locator(".map .scroller").evaluate("(one) => one.scrollTo(0, 13 * 40)")
+    page.wait_for_function("location.hash.includes('scroll=40')")
+    page.reload()
+    expect(labels(page).first).to_have_text("39")  # the first line is "h"
+    assert state_of(page)["fold"] == "h.170"
 
 
 @pytest.mark.slow

@@ -94,9 +94,8 @@ def _curves(histories: dict[str, LayerMap], signal: str, statistic: str) -> go.F
         for row, one in rows:
             values = history.values[statistic][row]
             is_nonfinite = history.flags[row] > 0
-            _add_line(
-                figure, label(one.name, one.signal, one.slot), history.first, values, is_nonfinite
-            )
+            steps = history.steps[statistic][row]
+            _add_line(figure, label(one.name, one.signal, one.slot), steps, values, is_nonfinite)
     return figure
 
 

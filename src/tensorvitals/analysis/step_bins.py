@@ -1,5 +1,6 @@
 """Reduces layer statistics to a minimum and maximum per bucket of steps, one file at a time."""
 
+import copy
 import threading
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from tensorvitals.analysis.selection import where_label
-from tensorvitals.core.records import PARAMETER_SIGNALS, SeriesKey
+from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.format import parquet_segment, schemas
@@ -24,8 +25,11 @@ STATISTICS = (*MAGNITUDES, "mean", "min", "max", "zeros")
 _LABELS = ("mode", "name", "signal")
 _ALWAYS_READ = ("step", "last_step", *_LABELS, "slot", "nans", "infs")
 _SOURCE_COLUMNS = {"abs_max": ("min", "max"), "zeros": ("zeros", "count"), "update_ratio": ("rms",)}
+_OF_CALLS = ("input", "output", "output_grad", "input_grad")
 _BYTES_TO_KEEP = 128 * 2**20
 _GRIDS_TO_KEEP = 32
+_AFTER_NANS = 2**61  # added to the step of an Inf, so that any NaN comes before it
+_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class StatsQuery:
     statistics: tuple[str, ...]
     mode: str = "train"
     signal: str | None = None
-    layer: str | None = None  # includes the layer's own parameters, buffers and attributes
+    layer: str | None = None  # with the tensors that it holds, and the probes of its children
     rank: int | None = None
     first: int = 0
     last: int = NO_LIMIT
@@ -43,7 +47,7 @@ class StatsQuery:
     def has(self, series: SeriesKey) -> bool:
         if series.mode != self.mode or self.signal not in (None, series.signal):
             return False
-        is_held = series.signal in (*PARAMETER_SIGNALS, "buffer", "attribute")
+        is_held = series.signal not in _OF_CALLS
         owner = series.name.rpartition(".")[0] if is_held else series.name
         return self.layer in (None, series.name, owner)
 
@@ -57,7 +61,8 @@ class StatsQuery:
 class BinnedStats:
     """The minimum, maximum and NaN/Inf flags of each series in each bucket of steps.
 
-    Adding rows is idempotent and independent of their order.
+    Each comes with the first step that has it, or the first step of its merged row. Adding rows is
+    idempotent and independent of their order.
     """
 
     def __init__(self, query: StatsQuery, start: int, width: int, columns: int) -> None:
@@ -68,8 +73,12 @@ class BinnedStats:
         self.seen: dict[SeriesKey, int] = {}
         self.low = np.empty((0, len(query.statistics), columns))
         self.high = self.low.copy()
+        self.low_step = np.empty(self.low.shape, np.int64)
+        self.high_step = self.low_step.copy()
         self.flags = np.empty((0, columns), np.uint8)
-        self.merged = np.zeros(columns, np.int64)  # the most steps that one stored row stands for
+        self._faults = np.empty((0, columns), np.int64)
+        self.is_merged = np.zeros(columns, bool)  # whether a stored row stands for several steps
+        self._spans = [np.empty((0, 2), np.int64)]
         self.files: set[Segment] = set()
         # Most files have the same labels as the previous one, so the key lookup can be reused.
         self._labels: list[pa.Array] = []
@@ -85,10 +94,38 @@ class BinnedStats:
         values = np.stack([_measure(batch, chosen, name) for name in self.query.statistics], 1)
         nans, infs = (schemas.to_numpy(batch[name])[chosen] > 0 for name in ("nans", "infs"))
         flags = (nans * HAS_NAN | infs * HAS_INF).astype(np.uint8)
-        self.add_spans(rows[chosen], firsts[chosen], lasts[chosen], values, values, flags)
+        self._add_spans(rows[chosen], firsts[chosen], lasts[chosen], values, flags)
 
-    def add_spans(
-        self, rows: Column, firsts: Column, lasts: Column, low: Column, high: Column, flags: Column
+    def fault_steps(self) -> Column:
+        """Return the first step with NaN, or else with Inf, of each cell that has flags."""
+        return self._faults % _AFTER_NANS
+
+    def spans(self) -> tuple[Column, Column]:
+        """Return the steps at which rows begin, in order, and the last step that those cover."""
+        firsts, lasts = _distinct_spans(*np.concatenate(self._spans).T).T
+        return firsts, lasts
+
+    def joined(self, other: "BinnedStats") -> "BinnedStats":
+        whole = copy.copy(self)
+        whole.seen = dict(self.seen)
+        whole._grow(0)  # copies the arrays
+        whole._include(other.seen)
+        rows = np.array([whole.seen[one] for one, row in other.seen.items() if row >= 0], np.int64)
+        row, place, column = cells = np.nonzero(~np.isnan(other.low))
+        flat = np.ravel_multi_index((rows[row], place, column), whole.low.shape)
+        _keep(np.fmin, whole.low, whole.low_step, flat, other.low[cells], other.low_step[cells])
+        _keep(np.fmax, whole.high, whole.high_step, flat, other.high[cells], other.high_step[cells])
+        whole.flags[rows] |= other.flags
+        whole._faults[rows] = np.minimum(whole._faults[rows], other._faults)
+        whole.is_merged = self.is_merged | other.is_merged
+        whole._spans = self._spans + other._spans
+        return whole
+
+    def nbytes(self) -> int:
+        return 4 * self.low.nbytes + self._faults.nbytes + sum(one.nbytes for one in self._spans)
+
+    def _add_spans(
+        self, rows: Column, firsts: Column, lasts: Column, values: Column, flags: Column
     ) -> None:
         """Add values that each cover a span of steps, to every bucket that the span touches."""
         columns = self.flags.shape[1]
@@ -97,25 +134,19 @@ class BinnedStats:
         lengths = np.maximum(right - left + 1, 0)
         span = np.repeat(np.arange(len(rows)), lengths)
         column = left[span] + np.arange(len(span)) - (np.cumsum(lengths) - lengths)[span]
-        for place in range(low.shape[1]):
-            cells = (rows[span] * low.shape[1] + place) * columns + column
-            np.fmin.at(self.low.reshape(-1), cells, low[span, place])
-            np.fmax.at(self.high.reshape(-1), cells, high[span, place])
-        if (lasts > firsts).any():
-            np.maximum.at(self.merged, column, (lasts - firsts + 1)[span])
+        row = rows[span]
+        step = firsts[span]
+        for place in range(values.shape[1]):
+            cells = (row * values.shape[1] + place) * columns + column
+            _keep(np.fmin, self.low, self.low_step, cells, values[span, place], step)
+            _keep(np.fmax, self.high, self.high_step, cells, values[span, place], step)
+        self.is_merged[column[lasts[span] > step]] = True
+        self._spans.append(_distinct_spans(firsts[lengths > 0], lasts[lengths > 0]))
         bad = np.flatnonzero(flags[span])
-        np.bitwise_or.at(self.flags, (rows[span[bad]], column[bad]), flags[span[bad]])
-
-    def joined(self, other: "BinnedStats") -> "BinnedStats":
-        whole = BinnedStats(self.query, self.start, self.width, self.flags.shape[1])
-        for part in (self, other):
-            whole._include(part.seen)
-            rows = [whole.seen[series] for series, row in part.seen.items() if row >= 0]
-            whole.low[rows] = np.fmin(whole.low[rows], part.low)
-            whole.high[rows] = np.fmax(whole.high[rows], part.high)
-            whole.flags[rows] |= part.flags
-            whole.merged = np.maximum(whole.merged, part.merged)
-        return whole
+        kinds = flags[span[bad]]
+        np.bitwise_or.at(self.flags, (row[bad], column[bad]), kinds)
+        order = step[bad] + np.where(kinds & HAS_NAN, 0, _AFTER_NANS)
+        np.minimum.at(self._faults, (row[bad], column[bad]), order)
 
     def _rows_of(self, batch: pa.RecordBatch) -> Column:
         keys = schemas.series_keys(batch)
@@ -138,14 +169,44 @@ class BinnedStats:
                 self.seen[series] = count if self.query.has(series) else -1
                 count += self.seen[series] >= 0
         if more := count - len(self.flags):
-            blank = np.full((more, *self.low.shape[1:]), np.nan)
-            self.low, self.high = (np.concatenate([old, blank]) for old in (self.low, self.high))
-            self.flags = np.pad(self.flags, ((0, more), (0, 0)))
+            self._grow(more)
+
+    def _grow(self, more: int) -> None:
+        def grown(old: Column, blank: float) -> Column:
+            return np.concatenate([old, np.full((more, *old.shape[1:]), blank, old.dtype)])
+
+        self.low = grown(self.low, np.nan)
+        self.high = grown(self.high, np.nan)
+        self.low_step = grown(self.low_step, _NEVER)
+        self.high_step = grown(self.high_step, _NEVER)
+        self.flags = grown(self.flags, 0)
+        self._faults = grown(self._faults, _NEVER)
+
+
+def _keep(
+    better: np.ufunc, best: Column, best_step: Column, cells: Column, values: Column, steps: Column
+) -> None:
+    """Update the extreme of each of the cells, and the first step that has it."""
+    best = best.reshape(-1)
+    best_step = best_step.reshape(-1)
+    before = best[cells]
+    better.at(best, cells, values)
+    after = best[cells]
+    hits = np.flatnonzero(values == after)
+    best_step[cells[hits[before[hits] != after[hits]]]] = _NEVER
+    np.minimum.at(best_step, cells[hits], steps[hits])
+
+
+def _distinct_spans(firsts: Column, lasts: Column) -> Column:
+    """Return each first step once, in order, paired with the latest of its last steps."""
+    order = np.argsort(firsts, kind="stable")
+    starts = np.flatnonzero(np.diff(firsts[order], prepend=-1))
+    return np.stack([firsts[order[starts]], np.maximum.reduceat(lasts[order], starts)], 1)
 
 
 def _cache_size(grid: BinnedStats) -> int:
     """Return a grid's bytes, clamped so that at least one fits and at most `_GRIDS_TO_KEEP`."""
-    return min(max(2 * grid.low.nbytes, _BYTES_TO_KEEP // _GRIDS_TO_KEEP), _BYTES_TO_KEEP)
+    return min(max(grid.nbytes(), _BYTES_TO_KEEP // _GRIDS_TO_KEEP), _BYTES_TO_KEEP)
 
 
 # Holds the rows of sealed files only, which never change.

@@ -3,17 +3,20 @@
 
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
+import { layOut } from "./heatmap/columns.js";
 import { INF, NAN, paint, rowsInView } from "./heatmap/paint.js";
 import { colorScale, legend } from "./heatmap/scale.js";
+import { recoveries, withinRuns } from "./timeline.js";
 
 export { INF, NAN };
 
 /** @typedef {{row: number, column: number}} Cell */
+/** @typedef {{column?: number, step?: number | null}} Place One of the two. */
 /**
  * @typedef {object} Options
  * @property {string} title What the colour stands for. It is in the legend, and names the map.
  * @property {number} rows
- * @property {number} columns They are drawn equally wide.
+ * @property {number} columns Without `span`, they are drawn equally wide.
  * @property {ArrayLike<number>} values Row after row. A missing cell is NaN, and stays blank.
  * @property {ArrayLike<number>} [flags] For each cell 0, or `NAN`, `INF` or both, which hide its value.
  * @property {import("./heatmap/scale.js").Kind} [scale] "linear" by default. "log" takes the size.
@@ -23,21 +26,26 @@ export { INF, NAN };
  * @property {number} [rowHeight] In pixels. Under 13, only some rows are labelled.
  * @property {ArrayLike<number>} [first] Each column's first step; by default its index.
  * @property {ArrayLike<number>} [last] Each column's last step; by default its first.
- * @property {boolean} [isSampled] The columns are unevenly spaced steps, so any may take a tick.
- * @property {string} [axis] What the columns count: "step" by default.
- * @property {(Cell & {text: string})[]} [marks] Ringed cells. The text is added to the tooltip.
- * @property {Partial<Cell>} [selected] A row to outline, and a column to rule.
+ * @property {[number, number]} [span] The axis's first and last step. Each column then lies at its
+ *   own steps, and those between the columns stay blank.
+ * @property {string} [axis] What the columns count. By default steps, and recoveries are marked.
+ * @property {string[]} [runs] Whose steps they are; by default those of the run in focus.
+ * @property {string} [note] For the start of the legend.
+ * @property {(Place & {row: number, text: string})[]} [marks] Rings. The text is added to the tooltip.
+ * @property {Place & {row?: number}} [selected] A row to outline, and a place to rule.
  * @property {(row: number, column: number) => string} [describe] The tooltip. It may have lines.
  * @property {(row: number, column: number) => void} [onPick] A click, or Enter.
  * @property {(row: number) => void} [onFold] Space.
+ * @property {(row: number) => void} [onScroll] Given the row at the top, with a fraction.
  * @property {(from: number | null, to: number | null) => void} [onZoom] A drag, + or -, in steps,
  *   both included. A double click or 0 gives nulls, for everything.
  */
 
 const ROW_HEIGHT = 16;
 const LABEL_HEIGHT = 13;
-const TICK_SPACING = 90;
 const LEAST_DRAG = 5;
+const DOUBLE_CLICK_MS = 300;
+const MOST_RECOVERIES = 3; // in a tooltip
 
 export function heatMap() {
   const canvas = h("canvas");
@@ -61,17 +69,39 @@ export function heatMap() {
   /** @type {Options} */
   let options = { title: "", rows: 0, columns: 0, values: [] };
   let scale = colorScale("linear", []);
+  let layout = layOut(options, 1);
   let cursor = { row: 0, column: 0 };
+  /** @type {PointerEvent | null} The pointer's last move, while it is what places the cursor. */
+  let pointer = null;
+  let pendingPick = 0;
   /** @type {number | null} */
   let dragStart = null;
   /** @type {{centre: number, span: number} | null} A zoom by key that has not been drawn yet. */
   let pendingZoom = null;
 
   const rowHeight = () => options.rowHeight ?? ROW_HEIGHT;
-  const first = (/** @type {number} */ column) => options.first?.[column] ?? column;
-  const last = (/** @type {number} */ column) => options.last?.[column] ?? first(column);
-  const across = (/** @type {number} */ columns) => `${(100 * columns) / options.columns}%`;
+  const isOverSteps = () => options.axis === undefined;
+  /** @param {number} start @param {number} end */
+  const across = (start, end) =>
+    `left:${layout.edges[start][0]}px;width:${layout.edges[end][1] - layout.edges[start][0]}px`;
   const rowStyle = (/** @type {number} */ row) => `top:${row * rowHeight()}px`;
+
+  /** @param {Place} place */
+  function xOf({ column, step }) {
+    const edges = layout.edges[column ?? -1];
+    return edges ? (edges[0] + edges[1]) / 2 : layout.xOf(step);
+  }
+
+  /** @param {Place} place */
+  function columnOf(place) {
+    const x = xOf(place);
+    return x === undefined ? undefined : layout.nearest(x);
+  }
+
+  function shownRecoveries() {
+    const all = isOverSteps() && options.columns ? recoveries(options.runs) : [];
+    return all.filter((one) => xOf(one) !== undefined);
+  }
 
   function render() {
     const [top, width, height] = [scroller.scrollTop, cells.clientWidth, scroller.clientHeight];
@@ -83,7 +113,8 @@ export function heatMap() {
       rowHeight: rowHeight(),
     };
     canvas.style.cssText = `top:${top}px;height:${frame.height}px`;
-    paint(canvas, options, scale, frame);
+    layout = layOut(options, width);
+    paint(canvas, options, scale, frame, layout.edges);
     const every = Math.ceil(LABEL_HEIGHT / rowHeight());
     const labelled = rowsInView(options, frame).filter((row) => row % every === 0);
     fill(
@@ -91,27 +122,33 @@ export function heatMap() {
       labelled.map((row) => h("div", { style: rowStyle(row) }, options.label?.(row) ?? row)),
     );
     ticks.style.cssText = `margin-left:${labels.offsetWidth}px;width:${width}px`;
-    fill(ticks, h("b", {}, options.axis ?? "step"), options.columns > 0 && tickMarks(width));
+    renderMarks();
   }
 
-  /** @param {number} width */
-  function tickMarks(width) {
-    const rough = ((last(options.columns - 1) - first(0) + 1) * TICK_SPACING) / width;
-    const power = 10 ** Math.floor(Math.log10(Math.max(rough, 1)));
-    const round = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-    const spacing = options.isSampled ? 1 : round;
-    const found = [];
-    let free = 0;
-    for (let column = 0; column < options.columns; column++) {
-      // Columns may skip steps, and then the next one takes the tick.
-      const after = column ? last(column - 1) + 1 : first(0);
-      const step = Math.max(Math.ceil(after / spacing) * spacing, first(column));
-      const x = ((column + 0.5) * width) / options.columns;
-      if (step > last(column) || x < free || x > width - 12) continue;
-      free = x + TICK_SPACING / 2.5;
-      found.push(h("span", { style: `left:${x}px` }, format.count(step)));
+  /** Draw what lies over the cells, and the axis. */
+  function renderMarks() {
+    /** @param {string} kind @param {Place & {row?: number}} place @param {string} [title] */
+    function mark(kind, { row, ...place }, title) {
+      const x = xOf(place);
+      const style = `left:${x}px;${row === undefined ? "" : rowStyle(row)}`;
+      return x !== undefined && h("i", { class: kind, style, title });
     }
-    return found;
+    const { row, ...place } = options.selected ?? {};
+    // Thousands of skipped batches need no more than one mark to a pixel.
+    const apart = [...new Map(shownRecoveries().map((r) => [Math.round(xOf(r) ?? 0), r])).values()];
+    fill(
+      overlay,
+      row !== undefined && h("i", { class: "chosen", style: rowStyle(row) }),
+      mark("rule", place),
+      apart.map((one) => mark("recovery", one)),
+      (options.marks ?? []).map((one) => mark("mark", one)),
+    );
+    fill(
+      ticks,
+      h("b", {}, options.axis ?? "step"),
+      layout.ticks().map(({ step, x }) => h("span", { style: `left:${x}px` }, format.count(step))),
+      apart.map((one) => mark("recovery", one, recoveryText(one))),
+    );
   }
 
   /** @param {Cell} cell */
@@ -120,17 +157,18 @@ export function heatMap() {
     const flag = options.flags?.[at] ?? 0;
     const value = Number.isNaN(options.values[at]) ? null : options.values[at];
     const plain = flag ? (flag & NAN ? "NaN" : "Inf") : format.number(value);
-    const marks = (options.marks ?? []).filter((one) => one.row === row && one.column === column);
-    const text = options.describe?.(row, column) ?? `[${row}, ${first(column)}] ${plain}`;
-    return [text, ...marks.map((mark) => mark.text)].join("\n");
+    const isHere = (/** @type {Place} */ place) => columnOf(place) === column;
+    const marks = (options.marks ?? []).filter((one) => one.row === row && isHere(one));
+    const actions = shownRecoveries().filter(isHere).slice(0, MOST_RECOVERIES);
+    const text = options.describe?.(row, column) ?? `[${row}, ${layout.first[column]}] ${plain}`;
+    return [text, ...marks.map((mark) => mark.text), ...actions.map(recoveryText)].join("\n");
   }
 
   /** @param {Cell} cell */
   function point({ row, column }) {
     if (!options.rows || !options.columns) return;
     cursor = { row: within(row, options.rows), column: within(column, options.columns) };
-    const place = `left:${across(cursor.column)};width:${across(1)}`;
-    cursorBox.style.cssText = `${rowStyle(cursor.row)};${place}`;
+    cursorBox.style.cssText = `${rowStyle(cursor.row)};${across(cursor.column, cursor.column)}`;
     tip.textContent = description(cursor);
     cursorBox.hidden = tip.hidden = false;
     const box = cursorBox.getBoundingClientRect();
@@ -140,6 +178,7 @@ export function heatMap() {
   }
 
   function unpoint() {
+    pointer = null;
     cursorBox.hidden = tip.hidden = true;
   }
 
@@ -154,8 +193,7 @@ export function heatMap() {
 
   /** @param {number} clientX */
   function columnAt(clientX) {
-    const { left, width } = cells.getBoundingClientRect();
-    return within(Math.floor(((clientX - left) / width) * options.columns), options.columns);
+    return layout.nearest(clientX - cells.getBoundingClientRect().left);
   }
 
   /** The columns that a drag spans, if this is one. @param {PointerEvent} event */
@@ -166,23 +204,50 @@ export function heatMap() {
 
   /** @param {number} factor */
   function zoom(factor) {
-    const span = pendingZoom?.span ?? last(options.columns - 1) - first(0) + 1;
+    const span = pendingZoom?.span ?? layout.to - layout.from + 1;
     const half = Math.max(Math.round((span * factor) / 2), 2);
-    const centre = pendingZoom?.centre ?? first(cursor.column);
-    pendingZoom = { centre, span: 2 * half + 1 };
-    cursor.column = Math.floor(options.columns / 2);
-    options.onZoom?.(Math.max(centre - half, 0), centre + half);
+    const centre = pendingZoom?.centre ?? layout.first[cursor.column];
+    const [from, to] = isOverSteps()
+      ? withinRuns(centre - half, centre + half, options.runs)
+      : [Math.max(centre - half, 0), centre + half];
+    pendingZoom = from === null ? null : { centre, span: 2 * half + 1 };
+    options.onZoom?.(from, to);
+  }
+
+  function resetZoom() {
+    clearTimeout(pendingPick);
+    pendingZoom = null;
+    options.onZoom?.(null, null);
+  }
+
+  /** Where a double click resets the zoom, a click waits to see whether it is one. @param {Cell} cell */
+  function pick({ row, column }) {
+    const { onPick, onZoom } = options;
+    if (!onZoom) return onPick?.(row, column);
+    const address = location.hash;
+    pendingPick = setTimeout(() => {
+      if (location.hash === address) onPick?.(row, column);
+    }, DOUBLE_CLICK_MS);
+  }
+
+  /** Put a row at the top. @param {number} row */
+  function scrollTo(row) {
+    scroller.scrollTop = row * rowHeight();
+    render();
   }
 
   /** Scroll a row into view. @param {number} row */
   function reveal(row) {
     const [top, room] = [row * rowHeight(), scroller.clientHeight - rowHeight()];
     if (top >= scroller.scrollTop && top <= scroller.scrollTop + room) return;
-    scroller.scrollTop = top - room / 2;
-    render();
+    scrollTo((top - room / 2) / rowHeight());
   }
 
+  const topRow = () => Math.round((100 * scroller.scrollTop) / rowHeight()) / 100;
+
+  scroller.addEventListener("scrollend", () => options.onScroll?.(topRow()));
   cells.addEventListener("pointerdown", (event) => {
+    clearTimeout(pendingPick);
     if (event.button !== 0 || !options.rows) return;
     dragStart = event.clientX;
     cells.setPointerCapture(event.pointerId);
@@ -190,14 +255,14 @@ export function heatMap() {
   cells.addEventListener("pointermove", (event) => {
     const span = dragged(event);
     band.hidden = !span;
-    if (span) band.style.cssText = `left:${across(span[0])};width:${across(span[1] - span[0] + 1)}`;
+    if (span) band.style.cssText = across(span[0], span[1]);
+    pointer = event;
     point(cellAt(event));
   });
   cells.addEventListener("pointerup", (event) => {
     const span = dragged(event);
-    const { row, column } = cellAt(event);
-    if (span) options.onZoom?.(first(span[0]), last(span[1]));
-    else if (dragStart !== null) options.onPick?.(row, column);
+    if (span) options.onZoom?.(layout.first[span[0]], layout.last[span[1]]);
+    else if (dragStart !== null) pick(cellAt(event));
     unpoint();
   });
   cells.addEventListener("lostpointercapture", () => {
@@ -206,13 +271,14 @@ export function heatMap() {
   });
   cells.addEventListener("pointerleave", unpoint);
   cells.addEventListener("blur", unpoint);
-  cells.addEventListener("dblclick", () => options.onZoom?.(null, null));
+  cells.addEventListener("dblclick", resetZoom);
   cells.addEventListener("keydown", (event) => {
     const { row, column } = cursor;
     const stride = event.shiftKey ? 10 : 1;
     const page = Math.floor(scroller.clientHeight / rowHeight());
     /** @param {number} down @param {number} right */
     const move = (down, right) => () => {
+      pointer = null;
       reveal(within(row + down, options.rows));
       point({ row: row + down, column: column + right });
       readout.textContent = tip.textContent;
@@ -232,7 +298,7 @@ export function heatMap() {
       "+": () => zoom(0.5),
       "=": () => zoom(0.5),
       "-": () => zoom(2),
-      0: () => options.onZoom?.(null, null),
+      0: resetZoom,
     };
     const action = actions[event.key];
     if (!action || !options.rows || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -243,32 +309,38 @@ export function heatMap() {
 
   /** @param {Options} next */
   function draw(next) {
-    const { row, column } = next.selected ?? {};
-    if (row !== options.selected?.row) cursor.row = row ?? cursor.row;
-    if (column !== options.selected?.column) cursor.column = column ?? cursor.column;
+    const [before, step] = [options.selected, layout.first[cursor.column]];
+    const { row, ...place } = next.selected ?? {};
     options = next;
     pendingZoom = null;
-    cursor = { row: within(cursor.row, next.rows), column: within(cursor.column, next.columns) };
+    layout = layOut(next, cells.clientWidth || 1);
+    // The cursor goes to a new selection. Otherwise it stays at its step, as columns come and go.
+    const hasMoved = place.column !== before?.column || place.step !== before?.step;
+    const column = (hasMoved ? columnOf(place) : undefined) ?? columnOf({ step }) ?? cursor.column;
+    if (row !== before?.row) cursor.row = row ?? cursor.row;
+    cursor = { row: within(cursor.row, next.rows), column: within(column, next.columns) };
     scale = colorScale(next.scale ?? "linear", next.values, next.domain);
     element.style.setProperty("--labels", `${next.labelWidth ?? (next.label ? 220 : 44)}px`);
     element.style.setProperty("--row", `${rowHeight()}px`);
     sheet.style.height = `${next.rows * rowHeight()}px`;
     const keys = ["Arrows move", next.onPick && "Enter opens", next.onZoom && "+ and - zoom"];
     cells.setAttribute("aria-label", `${next.title}. ${keys.filter(Boolean).join(", ")}.`);
-    fill(key, legend(scale, next.title, Boolean(next.flags)));
     fill(
-      overlay,
-      row !== undefined && h("i", { class: "chosen", style: rowStyle(row) }),
-      column !== undefined && h("i", { class: "rule", style: `left:${across(column + 0.5)}` }),
-      (next.marks ?? []).map(({ row, column }) =>
-        h("i", { class: "mark", style: `${rowStyle(row)};left:${across(column + 0.5)}` }),
-      ),
+      key,
+      next.note && h("span", { class: "note" }, next.note),
+      legend(scale, next.title, Boolean(next.flags)),
+      shownRecoveries().length > 0 && h("span", {}, h("i", { class: "recovery" }), "recovery"),
     );
     render();
-    if (!tip.hidden) point(cursor);
+    if (!tip.hidden) point(pointer ? cellAt(pointer) : cursor);
   }
 
-  return { element, draw, reveal };
+  return { element, draw, reveal, scrollTo, topRow };
+}
+
+/** @param {import("./timeline.js").Recovery} recovery */
+function recoveryText({ label, step }) {
+  return `${label}, step ${format.count(step)}`;
 }
 
 /** @param {number} index @param {number} length */

@@ -22,16 +22,16 @@ export function rowsInView({ rows }, { top, height, rowHeight }) {
  * @param {Options} options
  * @param {import("./scale.js").Scale} scale
  * @param {Frame} frame
+ * @param {number[][]} edges The left and right of each column.
  */
-export function paint(canvas, options, scale, frame) {
+export function paint(canvas, options, scale, frame, edges) {
   const { columns, values, flags } = options;
   const pixels = (/** @type {number} */ length) => Math.round(length * devicePixelRatio);
   canvas.width = pixels(frame.width);
   canvas.height = pixels(frame.height);
   const pen = canvas.getContext("2d");
   if (!pen) return;
-  const left = (/** @type {number} */ column) => Math.round((column * canvas.width) / columns);
-  const group = Math.ceil((columns * LEAST_CELL) / frame.width);
+  const groups = grouped(edges);
   const [nan, inf] = [color("nan"), color("inf")];
   const gap = frame.rowHeight >= 10 ? 1 : 0;
 
@@ -42,18 +42,22 @@ export function paint(canvas, options, scale, frame) {
       const value = values[row * columns + column];
       return Number.isNaN(value) ? Number.NaN : scale.place(value);
     });
-    outstanding(places, group).forEach((place, index) => {
-      if (Number.isNaN(place)) return;
-      const x = left(index * group);
+    const known = places.filter((place) => !Number.isNaN(place));
+    const mean = known.reduce((sum, place) => sum + place, 0) / known.length;
+    for (const { start, end, left, right } of groups) {
+      const place = furthest(places.slice(start, end), mean);
+      if (Number.isNaN(place)) continue;
+      const width = Math.max(pixels(right) - pixels(left), pixels(LEAST_CELL));
       pen.fillStyle = scale.shade(place);
-      pen.fillRect(x, y, left((index + 1) * group) - x, height);
-    });
+      pen.fillRect(Math.min(pixels(left), canvas.width - width), y, width, height);
+    }
     for (const fault of flags ? [INF, NAN] : []) {
       for (let column = 0; column < columns; column++) {
         if (!((flags?.[row * columns + column] ?? 0) & fault)) continue;
-        const natural = left(column + 1) - left(column);
+        const [left, right] = edges[column].map(pixels);
+        const natural = right - left;
         const width = Math.max(natural, pixels(LEAST_FAULT));
-        const centred = left(column) - Math.floor((width - natural) / 2);
+        const centred = left - Math.floor((width - natural) / 2);
         const x = Math.min(Math.max(centred, 0), canvas.width - width);
         pen.fillStyle = fault === NAN ? nan : inf;
         pen.fillRect(x, y, width, height);
@@ -66,16 +70,22 @@ export function paint(canvas, options, scale, frame) {
   }
 }
 
-/** Of each `group` places, the one furthest from the row's mean. @param {number[]} places @param {number} group */
-function outstanding(places, group) {
-  if (group === 1) return places;
-  const known = places.filter((place) => !Number.isNaN(place));
-  const mean = known.reduce((sum, place) => sum + place, 0) / known.length;
-  const kept = new Array(Math.ceil(places.length / group)).fill(Number.NaN);
-  places.forEach((place, column) => {
-    const at = Math.floor(column / group);
-    const isFurther = Math.abs(place - mean) > Math.abs(kept[at] - mean);
-    if (isFurther || Number.isNaN(kept[at])) kept[at] = place;
+/** Join neighbouring columns that are too narrow to see. @param {number[][]} edges */
+function grouped(edges) {
+  /** @type {{start: number, end: number, left: number, right: number}[]} */
+  const groups = [];
+  edges.forEach(([left, right], column) => {
+    const open = groups.at(-1);
+    const joins = open && open.right - open.left < LEAST_CELL && left - open.left < LEAST_CELL;
+    if (joins) Object.assign(open, { end: column + 1, right });
+    else groups.push({ start: column, end: column + 1, left, right });
   });
-  return kept;
+  return groups;
+}
+
+/** @param {number[]} places @param {number} mean */
+function furthest(places, mean) {
+  return places.reduce((kept, place) =>
+    Number.isNaN(kept) || Math.abs(place - mean) > Math.abs(kept - mean) ? place : kept,
+  );
 }

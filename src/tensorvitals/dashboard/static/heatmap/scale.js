@@ -33,6 +33,7 @@ export function colorScale(kind, values, domain) {
   const shades = Array.from({ length: SHADES }, (_, index) => blend(stops, index / (SHADES - 1)));
   return {
     stops,
+    kind,
     /** From 0 to 1. @param {number} value */
     place(value) {
       const place = (forth(value) - low) / (high - low);
@@ -48,11 +49,11 @@ export function colorScale(kind, values, domain) {
 }
 
 /** @param {Scale} scale @param {string} title @param {boolean} hasFlags */
-export function legend({ stops, ends }, title, hasFlags) {
+export function legend({ stops, kind, ends }, title, hasFlags) {
   const bar = h("i", { class: "bar", style: `background:linear-gradient(90deg,${stops.join()})` });
   return [
     h("span", { class: "title" }, title),
-    h("span", {}, ends[0], bar, ends[1]),
+    h("span", {}, ends[0], bar, ends[1], kind === "log" && " (log)"),
     hasFlags && h("span", {}, h("i", { class: "nan" }), "NaN"),
     hasFlags && h("span", {}, h("i", { class: "inf" }), "Inf"),
   ];

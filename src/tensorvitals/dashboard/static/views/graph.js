@@ -33,6 +33,7 @@ export function open(root) {
   /** @type {{stamp: string, tree: Tree} | undefined} */
   let loaded;
   let lookedAt = "";
+  let drawn = "";
   return async (stamp) => {
     if (loaded?.stamp !== stamp) {
       loaded = { stamp, tree: new Tree(await ask("graph/parts", { run: state.run() })) };
@@ -40,6 +41,10 @@ export function open(root) {
     const { tree } = loaded;
     const { basis, imported, parts } = tree.outline;
     if (!tree.children.has("")) throw new Empty(absence(imported, parts.length > 0));
+    // New steps rarely change the graph, and a redraw would close the tooltip under the pointer.
+    const wanted = JSON.stringify([tree.outline, state.link({})]);
+    if (wanted === drawn) return;
+    drawn = wanted;
     const percent = zoom.sync(
       ZOOMS.map((one) => [one, `${one}%`]),
       "100",

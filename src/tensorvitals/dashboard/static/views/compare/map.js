@@ -52,6 +52,7 @@ export function gapMap() {
       const agreeing = isExact ? "identical" : "within the tolerance";
       map.draw({
         title: "The gap between the runs",
+        runs: state.all("run").slice(0, 2),
         rows: rows.length,
         columns: starts.length,
         values: gaps.map(place),

@@ -1,86 +1,121 @@
 // Converts the server's map, with a row for each tensor, into the cells of the visible lines.
 
+import { isProbe, isSize } from "./signals.js";
+
 /** @typedef {import("../../heatmap.js").Options} Options */
+/** @typedef {{read: number, of: number, periods: [period: number, from: number][]}} Sampling */
 /**
  * @typedef {object} Answer
  * @property {[name: string, slot: number][]} rows
  * @property {number[]} first
  * @property {number[]} last
- * @property {number[]} merged For each column, the steps that the disk budget made one, or 0.
+ * @property {([number, number] | null)[]} merged The steps of a column that the disk budget merged.
  * @property {string} values Float32, in base64.
  * @property {string} flags
+ * @property {string} offsets Each cell's step from its column's first, in one or four bytes, if any.
+ * @property {[number, number]} span
+ * @property {Sampling | null} sampling Null if every step was read.
  * @property {Record<string, string[]>} names The layers that have each signal.
  * @property {string[]} modes
  */
 /** @typedef {ReturnType<typeof unpacked>} LayerMap */
 
-/** @type {[value: string, text: string][]} */
-export const STATISTICS = [
-  ["update_ratio", "update ÷ weight"],
-  ["rms", "rms"],
-  ["abs_max", "max magnitude"],
-  ["abs_mean", "mean magnitude"],
-  ["std", "std"],
-  ["mean", "mean"],
-  ["min", "min"],
-  ["max", "max"],
-  ["zeros", "fraction of zeros"],
+/** What a folded line can show of its rows. @type {[value: string, text: string][]} */
+export const FOLDED = [
+  ["own", "own value"],
+  ["greatest", "greatest"],
+  ["least", "least"],
+  ["unusual", "most unusual"],
 ];
-const SIGNED = ["mean", "min", "max"];
 const FACTORS = [2, 10]; // the narrowest relative scale, and the widest
 const DECADES = 12; // the most that an absolute one spans
+const LOG_FROM = 100; // the ratio of a probe's extremes that needs a log scale
 
-/** @param {string} statistic */
-export function isSize(statistic) {
-  return statistic !== "zeros" && !SIGNED.includes(statistic);
-}
-
-/** @param {Answer} answer @param {string} statistic */
-export function unpacked(answer, statistic) {
+/** @param {Answer} answer @param {string} signal @param {string} statistic */
+export function unpacked(answer, signal, statistic) {
   const values = new Float32Array(bytes(answer.values).buffer);
   const columns = answer.first.length;
   const relative = new Float32Array(values.length);
   for (const row of answer.rows.keys()) {
     const own = values.subarray(row * columns, (row + 1) * columns);
-    relative.set(isSize(statistic) ? factors(own) : departures(own), row * columns);
+    relative.set(relativeOf(own, statistic), row * columns);
   }
-  return { ...answer, statistic, columns, values, relative, flags: bytes(answer.flags) };
+  const packed = bytes(answer.offsets);
+  const offsets = packed.length > values.length ? new Uint32Array(packed.buffer) : packed;
+  const flags = bytes(answer.flags);
+  return { ...answer, signal, statistic, columns, values, relative, flags, offsets };
 }
 
 /**
- * A line with several rows shows, in each column, the one that stands out most, and all their faults.
+ * Return which of its rows a line shows. A folded one with no tensor of its own, such as a
+ * ModuleList or any module under "weight", has the median one in place of it. An open one has none.
+ * @param {import("./tree.js").Line} line @param {string} folded
+ */
+export function choiceOf({ node, isOpen }, folded) {
+  if (isOpen || !node.children.length) return "own";
+  return folded === "own" && node.row === null ? "median" : folded;
+}
+
+/**
+ * Each cell is that of one row, its source. A folded line also has the faults of all its rows.
  * @param {LayerMap} map
  * @param {import("./tree.js").Line[]} lines
  * @param {boolean} isRelative
+ * @param {string} folded
  */
-export function cellsOf(map, lines, isRelative) {
+export function cellsOf(map, lines, isRelative, folded) {
   const { columns } = map;
-  const given = isRelative ? map.relative : map.values;
-  const isFactor = isRelative && isSize(map.statistic);
-  const values = new Float32Array(lines.length * columns).fill(Number.NaN);
-  const flags = new Uint8Array(values.length);
-  const sources = new Int32Array(values.length);
-  lines.forEach(({ node, isOpen }, line) => {
-    const rows = isOpen && node.row !== null ? [node.row] : node.members;
+  const plain = new Float32Array(lines.length * columns).fill(Number.NaN);
+  const relative = plain.slice();
+  const flags = new Uint8Array(plain.length);
+  const sources = new Int32Array(plain.length).fill(-1);
+  lines.forEach((line, index) => {
+    const own = line.node.row === null ? [] : [line.node.row];
+    const rows = line.isOpen ? own : line.node.members;
+    const choice = choiceOf(line, folded);
     for (let column = 0; column < columns; column++) {
-      const cell = line * columns + column;
-      let most = -1;
-      sources[cell] = rows[0];
-      for (const row of rows) {
-        const [value, flag] = [given[row * columns + column], map.flags[row * columns + column]];
-        const size = isFactor ? Math.max(value, 1 / value) : Math.abs(value);
-        const hasNewFault = (flags[cell] | flag) !== flags[cell];
-        if (hasNewFault || (size > most && !flags[cell])) sources[cell] = row;
-        if (size > most) [most, values[cell]] = [size, value];
-        flags[cell] |= flag;
-      }
+      const cell = index * columns + column;
+      const source = choice === "own" ? own[0] : chosenRow(map, rows, column, choice);
+      for (const row of rows) flags[cell] |= map.flags[row * columns + column];
+      if (source === undefined) continue;
+      sources[cell] = source;
+      plain[cell] = map.values[source * columns + column];
+      relative[cell] = map.relative[source * columns + column];
+    }
+    // Its source changes from step to step, so the line is compared with its own history.
+    if (!["own", "unusual"].includes(choice)) {
+      const all = plain.subarray(index * columns, (index + 1) * columns);
+      relative.set(relativeOf(all, map.statistic), index * columns);
     }
   });
-  return { values, flags, sources, ...scaleOf(map, values, isRelative) };
+  const values = isRelative ? relative : plain;
+  return { values, relative, flags, sources, ...scaleOf(map, values, isRelative) };
+}
+
+/**
+ * Return the row with the "least", "greatest", "median" or most "unusual" value in a column.
+ * @param {LayerMap} map @param {number[]} rows @param {number} column @param {string} choice
+ * @returns {number | undefined}
+ */
+export function chosenRow({ columns, statistic, values, relative }, rows, column, choice) {
+  const known = rows.filter((row) => !Number.isNaN(values[row * columns + column]));
+  const departure = isSize(statistic) ? Math.log : Number;
+  const keys = Float32Array.from(known, (row) => {
+    const cell = row * columns + column;
+    return choice === "unusual" ? Math.abs(departure(relative[cell])) : values[cell];
+  });
+  const place = { least: 0, median: keys.length >> 1 }[choice] ?? keys.length - 1;
+  return known[keys.indexOf(keys.toSorted()[place])];
 }
 
 /** @param {LayerMap} map @param {Float32Array} values @param {boolean} isRelative @returns {Pick<Options, "scale" | "domain">} */
-function scaleOf({ statistic }, values, isRelative) {
+function scaleOf({ signal, statistic }, values, isRelative) {
+  if (isProbe(signal) && !isRelative) {
+    const known = values.filter((value) => !Number.isNaN(value)).sort();
+    const [low, high] = [known[0], known[known.length - 1]];
+    if (low > 0 && high > LOG_FROM * low) return { scale: "log" };
+    return { scale: high > 0 && -low > high / LOG_FROM ? "diverging" : "linear" };
+  }
   if (!isSize(statistic)) {
     if (isRelative || statistic !== "zeros") return { scale: "diverging" };
     return { scale: "linear", domain: [0, 1] };
@@ -96,6 +131,11 @@ function scaleOf({ statistic }, values, isRelative) {
   }
   const factor = Math.min(Math.max(at(0.995), 1 / at(0.005), FACTORS[0]), FACTORS[1]);
   return { scale: "ratio", domain: [1 / factor, factor] };
+}
+
+/** @param {Float32Array} values @param {string} statistic */
+function relativeOf(values, statistic) {
+  return isSize(statistic) ? factors(values) : departures(values);
 }
 
 /** Divide the values by their median. @param {Float32Array} values */

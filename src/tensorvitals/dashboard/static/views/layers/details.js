@@ -81,5 +81,5 @@ function unitMap({ steps, count, silent, active, abs_mean: sizes }) {
 function framed(grid, steps, rowHeight) {
   const values = grid.flat().map(Number);
   const shape = { rows: grid.length, columns: steps.length };
-  return { ...shape, values, first: steps, isSampled: true, rowHeight, labelWidth: LABEL_WIDTH };
+  return { ...shape, values, first: steps, rowHeight, labelWidth: LABEL_WIDTH };
 }

@@ -7,6 +7,7 @@ import * as format from "../../format.js";
 import * as state from "../../state.js";
 import { linesOf, shortName } from "./curves.js";
 import { detailMaps } from "./details.js";
+import { isProbe } from "./signals.js";
 
 /** @typedef {import("./curves.js").History} History */
 /** @typedef {{kind: string, severity: string, step: number, rank: number, where: string, signal: string | null, slot: number | null, message: string, advice: string, source: string | null}} Finding */
@@ -33,6 +34,9 @@ export function layerPanel() {
   /** @type {Map<string, {title: HTMLElement, chart: ReturnType<typeof curveChart>, element: HTMLElement}>} */
   const charts = new Map();
 
+  /** @type {string | undefined} */
+  let opened;
+
   /** @param {string} signal */
   function chartOf(signal) {
     const [title, chart] = [h("h3"), charts.get(signal)?.chart ?? curveChart()];
@@ -58,21 +62,24 @@ export function layerPanel() {
     const sections = signals.map((one) => chartOf(one).element);
     hold(leading, sections.slice(0, 1));
     hold(others, sections.slice(1));
-    const marks = findingsIn(layer, about).map((one) => ({ ...one, label: one.kind }));
+    const marks = findingsIn(layer, about)
+      .filter((one) => one.kind !== "recovery") // the chart marks each of its actions
+      .map((one) => ({ ...one, label: one.kind }));
     const tensorsOf = (/** @type {string} */ one) =>
       history.tensors.filter((t) => t.signal === one);
     const drawings = signals.map((one) => {
       const { title, chart } = chartOf(one);
       const tensors = tensorsOf(one);
-      const part =
-        tensors[0].name === layer || shortName(tensors[0]) === one ? "" : shortName(tensors[0]);
-      fill(title, `${one} `, h("span", { class: "faint" }, tensors.length > 1 ? "rms" : part));
-      const options = { height: CHART_HEIGHT, log: tensors.length > 1, marks };
-      return chart.draw(linesOf(history, tensors), options);
+      const lines = linesOf(history, tensors, one === signal ? state.number("slot") : null);
+      fill(title, `${one} `, h("span", { class: "faint" }, subtitle(layer, tensors, lines.length)));
+      const log = tensors.length > 1 && !isProbe(one);
+      return chart.draw(lines, { height: CHART_HEIGHT, log, marks });
     });
     await Promise.all(drawings);
 
-    const [main] = tensorsOf(signals[0]);
+    const [main] = signals.filter((one) => !isProbe(one)).flatMap(tensorsOf);
+    maps.element.hidden = !main;
+    if (!main) return;
     const asked = { ...scope, layer: main.name, signal: main.signal, slot: main.slot };
     /** @type {import("./details.js").Details} */
     const details = await askDetails(asked, stamp);
@@ -85,6 +92,8 @@ export function layerPanel() {
     element,
     /** @param {string} layer @param {string} signal @param {state.Values} scope @param {About} about @param {string} stamp */
     async draw(layer, signal, scope, about, stamp) {
+      if (layer !== opened) element.scrollTop = 0;
+      opened = layer;
       const close = { type: "button", class: "quiet push", "aria-label": "Close the layer" };
       fill(
         heading,
@@ -110,6 +119,17 @@ export function layerPanel() {
       });
     },
   };
+}
+
+/** @param {string} layer @param {History["tensors"]} tensors @param {number} lines */
+function subtitle(layer, tensors, lines) {
+  const [{ name, signal }] = tensors;
+  if (isProbe(signal)) {
+    if (lines < tensors.length) return `those of ${tensors.length} that end greatest and least`;
+    return name !== layer && tensors.every((one) => one.name === name) ? name : "";
+  }
+  if (tensors.length > 1) return "rms";
+  return name === layer || shortName(tensors[0]) === signal ? "" : shortName(tensors[0]);
 }
 
 /** A layer's own findings come before those of its children. @param {string} layer @param {About} about */

@@ -8,8 +8,8 @@ const LEFT_OVER = [
 
 /**
  * The state that opens a layer from another view. A place may also have a `signal` (a probe's too),
- * a `slot` (a head or an expert), a `statistic`, a `mode` and a `rank`. Without a signal, the view
- * chooses one that the layer has. A zoom stays only if it has the step.
+ * a `slot` (a head or an expert), a `statistic`, a `mode` and a `rank`. If the layer lacks the signal,
+ * `seek` lets the view choose another. A zoom stays only if it has the step.
  * @param {state.Values & {layer: string | null, step?: number | null}} place
  * @returns {state.Values}
  */
@@ -18,5 +18,5 @@ export function inLayers(place) {
   const isInZoom = typeof place.step === "number" && from <= place.step && place.step <= to;
   const zoom = isInZoom ? {} : { from: null, to: null };
   const cleared = Object.fromEntries(LEFT_OVER.map((key) => [key, null]));
-  return { ...cleared, ...zoom, ...place, view: "layers" };
+  return { ...cleared, ...zoom, ...place, view: "layers", seek: 1 };
 }

@@ -1,11 +1,13 @@
 // The module tree over the map's rows, and which of its nodes are in view.
 
+import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { slotName, withSlots } from "./signals.js";
 
 /**
  * @typedef {object} Node
  * @property {string} name
- * @property {number} slot
+ * @property {number | null} slot That of a head, an expert, or a module's further output.
  * @property {string} text Its name within its parent.
  * @property {number} depth
  * @property {number | null} row Its own row of the map. A ModuleList has none.
@@ -22,28 +24,36 @@ export function pathOf(name) {
   return parts.map((_, end) => parts.slice(0, end + 1).join("."));
 }
 
-/** @param {[name: string, slot: number][]} rows @param {(name: string) => boolean} isWanted */
-export function treeOf(rows, isWanted) {
+/** @param {string} signal @param {[name: string, slot: number][]} rows @param {(name: string) => boolean} isWanted */
+export function treeOf(signal, rows, isWanted) {
+  const slotted = withSlots(signal, rows);
   /** @type {Node[]} */
   const top = [];
   /** @type {Map<string, Node>} */
   const known = new Map();
+  /** @param {Node[]} siblings @param {string} name @param {string} text */
+  function add(siblings, name, text) {
+    /** @type {Node} */
+    const node = { name, slot: null, text, depth: 0, row: null, members: [], children: [] };
+    siblings.push(node);
+    if (!known.has(name)) known.set(name, node);
+    return node;
+  }
   rows.forEach(([name, slot], row) => {
     if (!isWanted(name)) return;
     let siblings = top;
-    const path = pathOf(name);
-    for (const [depth, part] of path.entries()) {
-      const isLast = depth === path.length - 1;
-      let node = known.get(part);
-      // A module's further slots are siblings of its first.
-      if (!node || (isLast && node.row !== null)) {
-        const text = part.slice(part.lastIndexOf(".") + 1);
-        node = { name: part, slot: 0, text, depth, row: null, members: [], children: [] };
-        siblings.push(node);
-        if (!known.has(part)) known.set(part, node);
+    for (const part of pathOf(name)) {
+      const text = format.layer(part.slice(part.lastIndexOf(".") + 1));
+      let node = known.get(part) ?? add(siblings, part, text);
+      if (part === name && slotted.has(name)) {
+        node.members.push(row);
+        node = Object.assign(add(node.children, name, slotName(signal, slot)), { row, slot });
+      } else if (part === name) {
+        // A module's further outputs are siblings of its first.
+        if (node.row !== null) node = add(siblings, name, text);
+        Object.assign(node, { row }, slot && { slot, text: `${text} [${slot}]` });
       }
       node.members.push(row);
-      if (isLast) Object.assign(node, { row, slot });
       siblings = node.children;
     }
   });
@@ -54,7 +64,7 @@ export function treeOf(rows, isWanted) {
 function joinChains(nodes, depth) {
   return nodes.map((first) => {
     let node = first;
-    while (node.row === null && node.children.length === 1) {
+    while (node.row === null && node.children.length === 1 && node.children[0].name !== node.name) {
       const [only] = node.children;
       node = { ...only, text: `${node.text}.${only.text}` };
     }
@@ -79,9 +89,8 @@ export function fittingLevels(top) {
 /** @param {Node[]} top @param {number} levels */
 export function linesOf(top, levels) {
   const [folded, unfolded] = ["fold", "unfold"].map((key) => new Set(state.all(key)));
-  const above = new Set(pathOf(state.get("layer") ?? "").slice(0, -1));
   return walk(top, ({ name, depth }) => {
-    return !folded.has(name) && (unfolded.has(name) || above.has(name) || depth + 1 < levels);
+    return !folded.has(name) && (unfolded.has(name) || depth + 1 < levels);
   });
 }
 
@@ -93,14 +102,18 @@ export function flip({ node, isOpen }) {
   state.set({ [from]: others(from), [to]: [...others(to), node.name] });
 }
 
-/** Return the line of a name, or else of its first child, or else of its nearest ancestor. @param {Line[]} lines @param {string} name */
-export function lineOf(lines, name) {
+/**
+ * Return the line of a slot, or else of the name, of its first child, or of its nearest ancestor.
+ * @param {Line[]} lines @param {string} name @param {number | null} slot
+ */
+export function lineOf(lines, name, slot) {
+  const exact = lines.findIndex(({ node }) => node.name === name && node.slot === slot);
   const names = lines.map((line) => line.node.name);
   const [own, ...holders] = pathOf(name)
     .reverse()
     .map((part) => names.indexOf(part));
   const part = names.findIndex((one) => one.startsWith(`${name}.`));
-  return [own, part, ...holders].find((index) => index >= 0);
+  return [exact, own, part, ...holders].find((index) => index >= 0);
 }
 
 /** @param {Node[]} nodes @param {(node: Node) => boolean} opens @returns {Line[]} */
