@@ -17,6 +17,13 @@ def audit(
     steps: Annotated[
         int, typer.Option(metavar="N", min=1, help="Stop after N optimizer steps.")
     ] = 12,
+    keep_example: Annotated[
+        bool,
+        typer.Option(
+            "--keep-example",
+            help="Store the example's tokens, in a private file, for the dashboard to show.",
+        ),
+    ] = False,
     dir: RunsDir = Path("vitals"),
     name: run.RunName = None,
     resume: run.Resume = False,
@@ -43,10 +50,13 @@ def audit(
       torchrun --nproc-per-node 4 -m tensorvitals audit train.py
     """
     from tensorvitals.integrations.audited_script import AuditedScript
+    from tensorvitals.integrations.tokenizers import decode_each
+    from tensorvitals.session import current
 
     run.check_script(script, is_module)
     options = run.watch_options(dir, name, resume, on_fault, every, budget, layers, exclude)
     options |= run.rule_options(rule_changes(off, set), progress)
+    current.decode_example = decode_each if keep_example else None
     audited = AuditedScript(script, arguments or [], is_module, options, steps, _show)
     raise run.StartScript(audited.run)
 

@@ -7,6 +7,9 @@ from tensorvitals.core.records import Fact
 CHECK = "check"
 DEVIATION = "deviation"
 VALIDATION = "validation"
+LEAK_MAP = "leak_map"
+EXAMPLE = "example"
+EXAMPLE_TEXT = "audit/example"  # the name of the private media with an example's tokens
 
 # Each check is a kind of finding. The text says what is true of a training that passes it.
 CHECKS = {

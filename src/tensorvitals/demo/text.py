@@ -36,13 +36,18 @@ def read_lines(path: Path | None) -> list[str]:
     return lines
 
 
+def alphabet(lines: list[str]) -> list[str]:
+    """Return the text of each character number."""
+    common = Counter("".join(lines)).most_common(ALPHABET - 2)
+    return ["<pad>", "<rare>", *(character for character, _ in common)]
+
+
 def batches(lines: list[str], steps: int) -> Iterator[tuple[list[int], Tensor]]:
     """Yield line numbers and their characters: long lines first, then ever shorter ones too.
 
     With this curriculum, the first empty line appears only late in the run.
     """
-    common = Counter("".join(lines)).most_common(ALPHABET - 2)
-    number_of = {character: number for number, (character, _) in enumerate(common, start=2)}
+    number_of = {character: number for number, character in enumerate(alphabet(lines))}
     by_length = sorted(range(len(lines)), key=lambda index: -len(lines[index]))
     chooser = random.Random(0)
     for step in range(steps):

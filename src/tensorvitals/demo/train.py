@@ -9,7 +9,8 @@ from rich.progress import Progress
 
 from tensorvitals.core.utils.console import info
 from tensorvitals.demo.model import PAD, CharModel
-from tensorvitals.demo.text import ALPHABET, LENGTH, batches, read_lines
+from tensorvitals.demo.text import ALPHABET, LENGTH, alphabet, batches, read_lines
+from tensorvitals.session import current
 from tensorvitals.session.api import watch
 
 STEPS = 400
@@ -39,8 +40,15 @@ def run_demo(
     name = "demo-healthy" if healthy else "demo-silent" if silent else "demo"
 
     progress = Progress(console=Console(stderr=True, soft_wrap=True))
-    # The model has no side effects, so the experiments are safe even where there is no fork.
-    with watch(model, optimizer, audit=True, dir=dir, name=name, config=config) as run, progress:
+    if text is None:  # Python's documentation is public, so the dashboard may show an example
+        characters_of = alphabet(lines)
+        current.decode_example = lambda ids: [characters_of[one] for one in ids]
+    try:
+        # The model has no side effects, so the experiments are safe even where there is no fork.
+        run = watch(model, optimizer, audit=True, dir=dir, name=name, config=config)
+    finally:
+        current.decode_example = None
+    with run, progress:
         bar = progress.add_task("training", total=steps)
         for line_numbers, characters in batches(lines, steps):
             run.set_sample_ids(f"line {number}" for number in line_numbers)

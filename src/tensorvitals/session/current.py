@@ -65,6 +65,8 @@ class NullRun:
 open_runs: "dict[Any, Callable[[], Run]]" = {}
 # Set by `tensorvitals audit`. Every `watch` then adds these, and allows every experiment.
 audit_listeners: "list[StepListener]" = []
+# Gives the text of token ids, if the user has asked to store the audit's example.
+decode_example: Callable[[list[int]], list[str] | None] | None = None
 
 
 def current() -> "Run | NullRun":

@@ -15,6 +15,7 @@ from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.records import SIGNALS
 from tensorvitals.debugging.audit.auditor import audit_listeners
+from tensorvitals.debugging.audit.example import ExampleRecorder
 from tensorvitals.debugging.dumps.dumper import Dumper
 from tensorvitals.debugging.dumps.validation import check_dump_of
 from tensorvitals.debugging.incidents.handler import IncidentHandler
@@ -94,6 +95,8 @@ class WatchPlan:
         profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
         may_replay = bool(self._limits.replay)
         audit = audit_listeners(watcher, dispatcher, handler.step_buffer, self._audit, may_replay)
+        if dispatcher.rank in (0, dispatcher.writer.world_size - 1):  # a pipeline's loss is last
+            audit.append(ExampleRecorder(dispatcher, watcher.recorder, current.decode_example))
         # Each event goes to these in this order. The profiler is late, to time only the model.
         watcher.attach([dumper, handler, *acting, *audit, profiler, *current.audit_listeners])
         if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:

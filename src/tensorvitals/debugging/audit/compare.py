@@ -1,6 +1,7 @@
 """Compares two runs: how far a tensor moved, and at which op they first differ."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,12 +50,18 @@ class Cause(NamedTuple):
 
 
 class Leak(NamedTuple):
-    """The largest movement of an output that should not have moved, and where it is."""
+    """The largest movement of an output that should not have moved, and where it is.
+
+    `layer` and `slot` are those given to `find_leak`, and `forward_seconds` is a run's CPU time.
+    """
 
     moved: float
     row: int
     position: int | None
     cause: Cause | None
+    layer: int | None
+    slot: int
+    forward_seconds: float
 
 
 @dataclass(frozen=True)
@@ -115,13 +122,16 @@ class Region:
                 budget = max(1, budget // tensor.size(dim))
         return tensor[mask_of(tensor, kept)].cpu()
 
+    def start_in(self, size: int) -> int:
+        """Return the index of the first position of `keep`, in a dimension of this size."""
+        return 0 if size == self.keep.size(1) and size != self.positions else self.start
+
     def _along(self, size: int) -> Tensor | None:
         length = self.keep.size(1)
-        if size == length and (not self.start or size != self.positions):
-            return self.keep
-        if size not in (length + self.start, self.positions):
+        if size not in (length, length + self.start, self.positions):
             return None
-        return torch.nn.functional.pad(self.keep, (self.start, size - self.start - length))
+        start = self.start_in(size)
+        return torch.nn.functional.pad(self.keep, (start, size - start - length))
 
 
 def mask_of(tensor: Tensor, kept: dict[int, Tensor]) -> Tensor:
@@ -168,26 +178,27 @@ def first_layer_in(region: Region, result: Result) -> int:
     raise NotApplicableError("the model's last layers have no output for each sample or position")
 
 
+def watched(result: Result, layer: int | None, slot: int) -> Tensor:
+    """Return `result.layers[layer]`, or else `result.outputs[slot]`."""
+    tensors, index = (result.outputs, slot) if layer is None else (result.layers, layer)
+    if index >= len(tensors):
+        raise NotApplicableError("the model takes another path when its input changes")
+    return tensors[index]
+
+
 def find_leak(
     trial: Trial, changed: Variant, region: Region, layer: int | None = None, slot: int = 0
 ) -> Leak | None:
-    """Run `changed`, and return how an output moved within `region`, if beyond rounding.
-
-    The output is `Result.layers[layer]`, or else `Result.outputs[slot]`.
+    """Run `changed`, and return how the `watched` output moved in `region`, if beyond rounding.
 
     Raises:
         NotApplicableError: The change had no effect anywhere, or the model is not repeatable.
     """
-
-    def watched(result: Result) -> Tensor:
-        tensors, index = (result.outputs, slot) if layer is None else (result.layers, layer)
-        if index >= len(tensors):
-            raise NotApplicableError("the model takes another path when its input changes")
-        return tensors[index]
-
     baseline = trial.baseline(changed)
-    before = watched(baseline)
-    after = watched(trial.run(changed))
+    before = watched(baseline, layer, slot)
+    began = time.thread_time()
+    after = watched(trial.run(changed), layer, slot)
+    seconds = time.thread_time() - began
     if before.shape != after.shape:
         raise NotApplicableError("the output's shape depends on the input's values")
     if not region.has_pooled and torch.equal(before, after):
@@ -204,13 +215,13 @@ def find_leak(
         return None
     trial.deadline.has_grace |= movement > JUMP * rounding(baseline)
     again = trial.run(Variant(mode=changed.mode), region.select)
-    if movement < JUMP * relative_change(before, kept_of(watched(again))):
+    if movement < JUMP * relative_change(before, kept_of(watched(again, layer, slot))):
         raise NotApplicableError("two identical calls give different outputs")
     cause = first_difference(again, trial.run(changed, region.select))
     if cause and cause.mechanism == "routing":
         # What still moves under the same choices is not the router's doing.
         same_routes = trial.run(replace(changed, choices=again.choices), region.select)
-        rerouted = kept_of(watched(same_routes))
+        rerouted = kept_of(watched(same_routes, layer, slot))
         if relative_change(before, rerouted) > rounding(baseline):
             other = first_difference(again, same_routes, may_route=False)
             cause, after = (other, rerouted) if other else (cause, after)
@@ -222,7 +233,7 @@ def find_leak(
     difference = (after.float() - before.float()).abs().nan_to_num(0, 0)
     index = torch.unravel_index(difference.argmax(), difference.shape)
     position = next((int(index[dim]) for dim in sorted(kept) if dim), None)
-    return Leak(float(difference.max()), int(index[0]), position, cause)
+    return Leak(float(difference.max()), int(index[0]), position, cause, layer, slot, seconds)
 
 
 def locate(

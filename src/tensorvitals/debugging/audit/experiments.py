@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tensorvitals.capture.hooks.hidden import count_users_pre_hooks
 from tensorvitals.capture.model_index import named_layers
 from tensorvitals.capture.supervision.targets import Supervision
-from tensorvitals.core.checks import checked, not_applicable, not_run
+from tensorvitals.core.checks import LEAK_MAP, checked, not_applicable, not_run
 from tensorvitals.core.errors import ReplayError
 from tensorvitals.core.records import Fact
 from tensorvitals.debugging.audit import eval_mismatch, label_pairing, padding_leak, sample_leak
@@ -36,6 +36,9 @@ from tensorvitals.torch_internals.distributed import copy_fsdp_casts
 
 FAILED = "the experiment failed with"
 OUT_OF_TIME = "the time for experiments was used up"
+# The most forwards for a leak's map. A note may be of a healthy model, so it gets fewer.
+_ALARM_GROUPS = 48
+_NOTE_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -122,13 +125,18 @@ def run_experiments(
         setup = _Setup(
             trial, batch, before, held.regression_offset, _lacks_hooks(model, model_copy)
         )
+        outcomes: list[Outcome] = []
         for kind, method in chosen:
             deadline.has_grace = False
-            facts += _run_one((kind, method), setup, step)
-        return facts
+            facts += _run_one((kind, method), setup, step, outcomes)
+        deadline.has_grace = False
+        # Last, so that a map takes no time from an experiment.
+        return [*facts, *_leak_maps(outcomes, step)]
 
 
-def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:
+def _run_one(
+    key: tuple[str, str], setup: _Setup, step: int, outcomes: list[Outcome]
+) -> Iterator[Fact]:
     kind, method = key
     try:
         outcome = EXPERIMENTS[key](setup)
@@ -143,6 +151,7 @@ def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:
     except Exception as error:  # the other experiments still run
         yield not_applicable(kind, step, method, f"{FAILED} {type(error).__name__}: {error}")
     else:
+        outcomes.append(outcome)
         yield checked(kind, step, method, outcome.detail)
         if (deviation := outcome.deviation) and setup.lacks_hooks:
             evidence = (
@@ -151,6 +160,19 @@ def _run_one(key: tuple[str, str], setup: _Setup, step: int) -> Iterator[Fact]:
             deviation = replace(deviation, evidence=evidence, is_certain=False)
         if deviation:
             yield deviation.to_fact(step)
+
+
+def _leak_maps(outcomes: list[Outcome], step: int) -> Iterator[Fact]:
+    for _, deviation, measure in outcomes:
+        if deviation is None or measure is None:
+            continue
+        try:
+            data = measure(_ALARM_GROUPS if deviation.is_certain else _NOTE_GROUPS)
+        except OutOfTimeError:
+            data = {"reason": OUT_OF_TIME}
+        except Exception as error:  # the leak is still reported
+            data = {"reason": f"{FAILED} {type(error).__name__}: {error}"}
+        yield Fact(LEAK_MAP, step, {"kind": deviation.kind, "where": deviation.where, **data})
 
 
 def _lacks_hooks(model: nn.Module, model_copy: ModelCopy) -> bool:

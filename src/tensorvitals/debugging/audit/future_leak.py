@@ -10,6 +10,7 @@ from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import Mode, NotApplicableError, Outcome, Trial, Variant
 
@@ -53,18 +54,22 @@ def check_future(
     if not is_changed.any():
         raise NotApplicableError("no position of the batch is trained to predict a later one")
     sequence = prediction.sequence
-    where = is_changed.to(sequence.device)
-    changed = sequence.clone()
-    changed[where] = other_values(sequence[where], sequence[is_target.to(sequence.device)])
+
+    def with_other(chosen: Tensor) -> Tensor:
+        where = chosen.to(sequence.device)
+        changed = sequence.clone()
+        changed[where] = other_values(sequence[where], sequence[is_target.to(sequence.device)])
+        return changed
+
+    def change(chosen: Tensor) -> Variant:
+        if prediction.argument is None:
+            return Variant(embedded=(sequence, with_other(chosen)), mode=mode)
+        return Variant(samples.replacing(prediction.argument, with_other(chosen)), mode=mode)
 
     region = Region(
         keep, prediction.start, prediction.positions, is_sequence_first=samples.row_dim == 1
     )
-    if prediction.argument is None:
-        variant = Variant(embedded=(sequence, changed), mode=mode)
-    else:
-        variant = Variant(samples.replacing(prediction.argument, changed), mode=mode)
-    leak = _leak_in_every_call(trial, variant, region)
+    leak = _leak_in_every_call(trial, change(is_changed), region)
     is_text = not sequence.is_floating_point()
     units, outputs = ("tokens", "logits") if is_text else ("time steps", "output")
     if leak is None:
@@ -78,7 +83,7 @@ def check_future(
     mechanism = leak.cause.mechanism if leak.cause else None
     is_certain = mechanism is not None and mechanism not in _OFTEN_INTENDED
     problem = mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other"
-    if is_certain and _is_autoencoder(trial, sequence, changed, region):
+    if is_certain and _is_autoencoder(trial, sequence, with_other(is_changed), region):
         problem = "encoder"
         is_certain = False
     deviation = Deviation(
@@ -88,7 +93,13 @@ def check_future(
         is_certain=is_certain,
         **(leak.cause.location() if leak.cause else {}),
     )
-    return Outcome(evidence, deviation)
+    row = leak.row
+
+    def earlier(changed: Tensor) -> Tensor:
+        return supervised[row] & (places + prediction.offset <= places[changed].min())
+
+    leak_map = LeakMap(trial, leak, region, is_target[row].long() - 1, change, earlier)
+    return Outcome(evidence, deviation, leak_map.measure)
 
 
 def sees_future_in_eval(trial: Trial) -> bool:

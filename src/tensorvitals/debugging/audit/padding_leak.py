@@ -1,6 +1,7 @@
 """Changes the padding of a batch, and checks that what the loss reads stays the same."""
 
 import contextlib
+import functools
 import inspect
 import re
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from tensorvitals.debugging.audit.compare import (
     sample_of,
 )
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
+from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Result, Trial, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
@@ -73,7 +75,8 @@ def check_padding(trial: Trial, batch: Samples, previous: Samples | None) -> Out
         raise NotApplicableError(NO_PADDING)
     if _is_predicted(batch):
         raise NotApplicableError("the loss reads the masked positions, so they may not be padding")
-    variant = _with_other_padding(trial, padding)
+    change = functools.partial(_with_other_values, trial, padding)
+    variant = change(~padding.real)
     region, layer, slot = _watched(trial, batch, padding, trial.baseline(variant))
     leak = find_leak(trial, variant, region, layer, slot)
     if leak is None:
@@ -100,15 +103,23 @@ def check_padding(trial: Trial, batch: Samples, previous: Samples | None) -> Out
         is_certain=is_certain,
         **(leak.cause.location() if leak.cause else {}),
     )
-    return Outcome(evidence, deviation)
+    real = padding.real[leak.row]
+    read = region.keep[leak.row]
+
+    def forbidden(changed: Tensor) -> Tensor:
+        return read & ~real[changed].any()
+
+    leak_map = LeakMap(trial, leak, region, real.long(), change, forbidden)
+    return Outcome(evidence, deviation, leak_map.measure)
 
 
-def _with_other_padding(trial: Trial, padding: Padding) -> Variant:
+def _with_other_values(trial: Trial, padding: Padding, chosen: Tensor) -> Variant:
     samples = trial.samples
     content = samples.by_row(padding.content)
     real = padding.real.to(content.device)
     changed = content.clone()
-    changed[~real] = other_values(content[~real], content[real])
+    chosen = chosen.to(content.device)
+    changed[chosen] = other_values(content[chosen], content[real])
     if content.is_floating_point():
         return Variant(samples.replacing(padding.content, changed), mode="fixed_norms")
     # Through the embedding, since the model may find the padding from the ids.

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Cause, Leak, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.compare import Cause, Region, find_leak, first_layer_in
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
+from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
@@ -27,15 +28,22 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
     other = next((i for i in range(1, samples.rows) if not torch.equal(main[i], main[0])), None)
     if other is None:
         raise NotApplicableError("all rows of the batch are the same")
-    # A copy of another row is always a valid sample, with its own mask and labels.
-    order = torch.tensor([other, *range(1, samples.rows)])
-    inputs = {
-        id(argument.tensor): argument.tensor.index_select(dim, order.to(argument.tensor.device))
-        for argument in samples.roles.arguments
-        if (dim := samples.dim_of_rows(argument.tensor)) is not None
-    }
-    variant = Variant(inputs, mode="eval")
-    region = Region(torch.arange(samples.rows) > 0)
+    rows = torch.arange(samples.rows)
+
+    def change(chosen: Tensor) -> Variant:
+        # A copy of another row is always a valid sample, with its own mask and labels.
+        order = rows.clone()
+        for row in rows[chosen].tolist():
+            order[row] = other if torch.equal(main[row], main[0]) else 0
+        inputs = {
+            id(argument.tensor): argument.tensor.index_select(dim, order.to(argument.tensor.device))
+            for argument in samples.roles.arguments
+            if (dim := samples.dim_of_rows(argument.tensor)) is not None
+        }
+        return Variant(inputs, mode="eval")
+
+    variant = change(rows == 0)
+    region = Region(rows > 0)
     layer = first_layer_in(region, trial.baseline(variant))
     leak = find_leak(trial, variant, region, layer)
     if leak is None:
@@ -43,13 +51,15 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
     if not _are_rows_samples(trial, batch, layer):
         raise NotApplicableError("the rows affect each other, and may be the parts of one sample")
     evidence = f"In eval mode, replacing one row moved another's output by {leak.moved:.2g}."
+    leak_map = LeakMap(trial, leak, region, torch.zeros_like(rows), change, torch.logical_not)
     mechanism = leak.cause.mechanism if leak.cause else None
     if mechanism in ("routing", "batch_norm", "statistic", "scale"):
-        return _outcome("statistic" if mechanism != "routing" else "routing", evidence, leak, False)
+        problem = "statistic" if mechanism != "routing" else "routing"
+        return _outcome(problem, evidence, leak_map, False)
     # Rows of features could also be the elements of a set, or the steps of one sequence.
     has_sequences = main.ndim > 2 or samples.roles.tokens is not None
     is_certain = has_sequences and leak.cause is not None and not _mixes_vectors(trial, leak.cause)
-    return _outcome("rows", evidence, leak, is_certain)
+    return _outcome("rows", evidence, leak_map, is_certain)
 
 
 def check_documents(trial: Trial) -> Outcome:
@@ -73,9 +83,13 @@ def check_documents(trial: Trial) -> Outcome:
         region = Region(keep, supervision.start, supervision.targets.size(1))
     if not keep.any():
         raise NotApplicableError("no row of the batch has a second document with targets")
-    # Through the embedding, since the model may find the documents' borders from the ids.
-    changed = ids.where(~is_changed.to(ids.device), other_values(ids, ids))
-    variant = Variant(embedded=(ids, changed), mode="fixed_norms")
+
+    def change(chosen: Tensor) -> Variant:
+        # Through the embedding, since the model may find the documents' borders from the ids.
+        changed = ids.where(~chosen.to(ids.device), other_values(ids, ids))
+        return Variant(embedded=(ids, changed), mode="fixed_norms")
+
+    variant = change(is_changed)
     leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
     if leak is None:
         return Outcome("changing one packed document did not move the outputs of the later ones")
@@ -84,19 +98,26 @@ def check_documents(trial: Trial) -> Outcome:
         f"Changing the document at tokens {int(span.min())}-{int(span.max())} moved the output "
         f"at position {(leak.position or 0) - region.start}, in a later one, by {leak.moved:.2g}."
     )
+    own = documents[leak.row]
+
+    def of_others(changed: Tensor) -> Tensor:
+        return (own >= 0) & ~torch.isin(own, own[changed])
+
+    leak_map = LeakMap(trial, leak, region, own, change, of_others)
     if leak.cause and leak.cause.mechanism == "routing":
-        return _outcome("routing", evidence, leak, False)
+        return _outcome("routing", evidence, leak_map, False)
     if leak.cause and leak.cause.mechanism == "scale":
-        return _outcome("statistic", evidence, leak, False)
-    return _outcome("documents", evidence, leak, leak.cause is not None and is_marked)
+        return _outcome("statistic", evidence, leak_map, False)
+    return _outcome("documents", evidence, leak_map, leak.cause is not None and is_marked)
 
 
-def _outcome(problem: str, evidence: str, leak: Leak, is_certain: bool) -> Outcome:
-    location = leak.cause.location() if leak.cause else {}
+def _outcome(problem: str, evidence: str, leak_map: LeakMap, is_certain: bool) -> Outcome:
+    cause = leak_map.leak.cause
+    location = cause.location() if cause else {}
     deviation = Deviation(
         kind="sample_leak", problem=problem, evidence=evidence, is_certain=is_certain, **location
     )
-    return Outcome(evidence, deviation)
+    return Outcome(evidence, deviation, leak_map.measure)
 
 
 def _mixes_vectors(trial: Trial, cause: Cause) -> bool:

@@ -71,10 +71,11 @@ class Deadline:
 
 
 class Outcome(NamedTuple):
-    """What an experiment checked, and what it found, if anything."""
+    """What an experiment checked, and what it found. `measure_map` is a `LeakMap.measure`."""
 
     detail: str
     deviation: Deviation | None = None
+    measure_map: Callable[[int], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
