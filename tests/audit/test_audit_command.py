@@ -7,6 +7,8 @@ import forked
 import pytest
 
 import tensorvitals as vitals
+from tensorvitals.analysis.example import latest_example
+from tensorvitals.analysis.open_path import open_reader
 from tensorvitals.analysis.report import build_report
 from tensorvitals.core.checks import CHECKS
 
@@ -90,6 +92,16 @@ def test_a_healthy_script_passes_and_its_checkpoint_is_untouched(audit, tmp_path
     report = build_report(tmp_path / "vitals")
     assert (report.state, report.last_step) == ("finished", 11)
     assert [check.status for check in report.checks if check.kind == "future_leak"] == ["passed"]
+    assert "pieces" not in latest_example(open_reader(tmp_path / "vitals"))
+
+
+@pytest.mark.slow
+def test_the_examples_tokens_are_stored_on_request(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.replace("BEFORE", "").replace("EACH_STEP", ""))
+    command = [sys.executable, "-m", "tensorvitals", "audit", "--keep-example", "train.py"]
+    assert forked.run(command, cwd=tmp_path).returncode == 0
+    pieces = latest_example(open_reader(tmp_path / "vitals"))["pieces"]
+    assert (pieces[0], pieces[-1]) == ("^", "_")
 
 
 def test_a_leak_fails_even_if_a_save_stops_the_script_in_its_first_step(audit, tmp_path):

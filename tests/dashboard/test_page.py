@@ -65,13 +65,9 @@ def test_it_opens_on_the_alarm_which_leads_to_its_layer_and_source_line(visit, d
 def test_the_evidence_is_the_tensor_that_went_wrong(demo):
     recording = vitals.load(demo)
     alarm = recording.findings[0]
-    evidence = evidence_for(RunReader(recording.path), alarm)
+    (evidence,) = evidence_for(RunReader(recording.path), alarm).series
     rows = recording.stats(alarm.where, signal="output", steps=evidence.steps[:-1].tolist())
-    assert (evidence.name, evidence.signal, evidence.steps[-1]) == (
-        alarm.where,
-        "output",
-        alarm.step,
-    )
+    assert (evidence.label, evidence.steps[-1]) == (f"{alarm.where} output: rms", alarm.step)
     assert evidence.values == pytest.approx([*rows["rms"].to_pylist(), float("nan")], nan_ok=True)
 
 

@@ -1,8 +1,10 @@
-"""The report, and the evidence for each of its findings."""
+"""The report, the evidence for each of its findings, and the audit's example."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from tensorvitals.analysis.evidence import Evidence, evidence_for
+from tensorvitals.analysis.example import latest_example
 from tensorvitals.analysis.report import Report, build_report
 from tensorvitals.core.findings import Finding
 from tensorvitals.dashboard.findings import findings_for
@@ -24,8 +26,13 @@ def evidence(request: ApiRequest) -> Evidence | None:
     return None
 
 
+def example(request: ApiRequest) -> dict[str, Any] | None:
+    return latest_example(request.reader())
+
+
 def offline(reader: RunSource) -> Iterator[OfflineRequest]:
     yield "overview/report", {}
+    yield "overview/example", {}
 
 
 def offline_evidence(request: ApiRequest) -> Iterator[OfflineRequest]:
@@ -37,4 +44,8 @@ def _identity(finding: Finding) -> dict[str, str | int]:
     return {key: getattr(finding, key) for key in ("kind", "step", "rank", "where")}
 
 
-ROUTES: dict[str, Route] = {"overview/report": report, "overview/evidence": evidence}
+ROUTES: dict[str, Route] = {
+    "overview/report": report,
+    "overview/evidence": evidence,
+    "overview/example": example,
+}

@@ -1,4 +1,4 @@
-// The answer first: the findings, and where they lie on the loss curve.
+// The answer first: the findings, where they lie on the loss curve, and what the audit checked.
 
 import { ask } from "../api.js";
 import { toggle, unzoom } from "../controls.js";
@@ -7,7 +7,8 @@ import { fill, h, notice } from "../dom.js";
 import * as format from "../format.js";
 import * as state from "../state.js";
 import { metricLines } from "./metrics/lines.js";
-import { findingCard, placeOf } from "./overview/finding.js";
+import { checklist, exampleCard } from "./overview/audit.js";
+import { evidenceOf, findingCard, placeOf } from "./overview/finding.js";
 import {
   blindSpots,
   ending,
@@ -25,10 +26,13 @@ const MOST_LOSSES = 5;
 /** @param {HTMLElement} root */
 export function open(root) {
   const title = h("div", { class: "title" });
-  const findings = findingList();
+  const example = exampleCard();
+  const findings = findingList(example.element);
+  const audit = h("div", { class: "stack" });
   const losses = lossCharts();
   const aside = h("div", { class: "stack" });
-  root.append(title, findings.element, h("div", { class: "columns" }, losses.element, aside));
+  const columns = h("div", { class: "columns" }, losses.element, aside);
+  root.append(title, findings.element, columns, example.element, audit);
   /** @type {{stamp: string, report: Report} | undefined} */
   let known;
 
@@ -40,31 +44,57 @@ export function open(root) {
     const { report } = known;
     fill(title, headline(report));
     fill(aside, ending(report), keyFigures(report), notableLayers(report), blindSpots(report));
-    await Promise.all([findings.update(report, isStale), losses.update(report)]);
+    const updateAudit = async () => {
+      if (isStale) {
+        fill(audit, checklist(report));
+        await example.update();
+      }
+      await findings.update(report, isStale);
+    };
+    await Promise.all([updateAudit(), losses.update(report)]);
   };
 }
 
-function findingList() {
+/** @param {HTMLElement} example */
+function findingList(example) {
   const element = h("div", { class: "findings" });
-  /** Kept, so that new data leaves open what the user has opened. @type {Map<string, ReturnType<typeof findingCard>>} */
+  /** @type {Map<string, ReturnType<typeof findingCard>>} */
   let cards = new Map();
+  /** @type {string | undefined} The run that the cards are of. */
+  let run;
   let shown = "";
   return {
     element,
     /** @param {Report} report @param {boolean} isStale */
     async update(report, isStale) {
       const { findings } = report;
-      const options = { hasLayers: !report.imported_from, hasRanks: report.ranks > 1 };
+      const options = { hasLayers: !report.imported_from, hasRanks: report.ranks > 1, example };
+      const isLive = run === state.run();
+      run = state.run();
+      const firstError = findings.find(({ severity }) => severity === "error");
       cards = new Map(
         findings.slice(0, MOST_FINDINGS).map((finding, index) => {
-          const key = JSON.stringify([state.run(), finding]);
-          return [key, cards.get(key) ?? findingCard(finding, { ...options, isOpen: index === 0 })];
+          const key = JSON.stringify([
+            run,
+            finding.kind,
+            finding.step,
+            finding.rank,
+            finding.where,
+          ]);
+          const old = cards.get(key);
+          if (old && JSON.stringify(old.finding) === JSON.stringify(finding)) return [key, old];
+          // A finding that was amended stays as the user left it, unless it became an error.
+          const isNewError = finding.severity === "error" && old?.finding.severity !== "error";
+          const isOpen =
+            (isNewError && (isLive || finding === firstError)) || (old?.card.open ?? index === 0);
+          return [key, findingCard(finding, { ...options, isOpen })];
         }),
       );
       const verdict = findings.some((one) => one.severity !== "note") ? "" : allClear(report);
       const more = findings.length - cards.size;
-      if (shown !== JSON.stringify([verdict, more, ...cards.keys()])) {
-        shown = JSON.stringify([verdict, more, ...cards.keys()]);
+      const contents = JSON.stringify([run, verdict, findings]);
+      if (shown !== contents) {
+        shown = contents;
         fill(
           element,
           verdict && h("p", { class: "card clear" }, verdict),
@@ -122,9 +152,10 @@ function lossCharts() {
         label: kind,
       }));
       /** @param {{step: number}} mark */
-      const onPickMark = (mark) => {
+      const onPickMark = async (mark) => {
         const finding = findings.find(({ step }) => step === mark.step);
-        if (finding && !report.imported_from) state.set(placeOf(finding), { push: true });
+        if (!finding || report.imported_from) return;
+        state.set(placeOf(finding, await evidenceOf(finding).catch(() => null)), { push: true });
       };
       const drawings = parts.map(async ({ heading, chart, card }, index) => {
         const loss = report.losses[index];

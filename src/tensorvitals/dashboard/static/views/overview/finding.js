@@ -1,10 +1,11 @@
 // One finding: its cause, source lines, advice and evidence.
 
-import { ask } from "../../api.js";
+import { ask, isOffline } from "../../api.js";
 import { fill, h, notice, svg, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
 import { inLayers } from "../layers/place.js";
+import { leakMap } from "./leak-map.js";
 
 /** @typedef {import("./types.js").Finding} Finding */
 /** @typedef {import("./types.js").Evidence} Evidence */
@@ -13,31 +14,38 @@ const STEPS_BEFORE = 60;
 const STEPS_AFTER = 20;
 const MOST_SAMPLES = 12;
 const SOURCE_LINE = /^(\S+:\d+) {2,}(.*)$/;
+const OF_LABELS = ["label_shift", "unlearnable_token"];
 const CHART = { width: 320, height: 64, pad: 6 };
 
-/** The state that shows a finding's layer at its step. @param {Finding} finding @param {string} [signal] */
-export function placeOf(finding, signal) {
+/** @param {Finding} finding @returns {Promise<Evidence | null>} */
+export function evidenceOf({ kind, step, rank, where }) {
+  return ask("overview/evidence", { run: state.run(), kind, step, rank, where });
+}
+
+/** The state that shows a finding's layer, or all, at its step. @param {Finding} finding @param {Evidence | null} evidence */
+export function placeOf(finding, evidence) {
+  const [series] = evidence?.series ?? [];
+  const usual = finding.phase === "backward" ? "output_grad" : "output";
   return inLayers({
-    layer: finding.where,
+    layer: finding.where || (series?.is_of_layer ? "" : null),
     step: finding.step,
-    signal: signal ?? finding.signal ?? (finding.phase === "backward" ? "output_grad" : "output"),
+    signal: series?.signal ?? finding.signal ?? usual,
     rank: finding.rank || null,
     from: Math.max(finding.step - STEPS_BEFORE, 0),
     to: finding.step + STEPS_AFTER,
   });
 }
 
-/** @param {Finding} finding @param {{isOpen: boolean, hasLayers: boolean, hasRanks: boolean}} options */
-export function findingCard(finding, { isOpen, hasLayers, hasRanks }) {
+/**
+ * @param {Finding} finding
+ * @param {{isOpen: boolean, hasLayers: boolean, hasRanks: boolean, example: HTMLElement}} options
+ */
+export function findingCard(finding, { isOpen, hasLayers, hasRanks, example }) {
   const [headline, ...details] = finding.message.split("\n");
-  const evidence = h("figure");
-  /** @type {string | undefined} */
-  let signal;
-  const link = h(
-    "a",
-    { class: finding.severity === "note" ? "button" : "button primary" },
-    `Show ${format.layer(finding.where)} at step ${format.count(finding.step)}`,
-  );
+  const pictures = h("div", { class: "pictures" });
+  const buttons = h("p", { class: "toolbar" });
+  /** @type {Evidence | null | undefined} */
+  let evidence;
   const card = h(
     "details",
     { class: `card finding ${finding.severity}`, open: isOpen, ontoggle: () => update() },
@@ -54,26 +62,53 @@ export function findingCard(finding, { isOpen, hasLayers, hasRanks }) {
       details.map(detail),
       finding.advice && h("p", { class: "advice" }, h("b", {}, "Try: "), withCode(finding.advice)),
       finding.incident && h("pre", { class: "faint" }, replayCommand(finding.incident)),
-      hasLayers && h("p", {}, link),
+      buttons,
+      facts(finding, hasRanks),
     ),
-    h("div", { class: "evidence" }, evidence, facts(finding, hasRanks)),
+    h("div", { class: "evidence" }, pictures),
   );
 
+  let isOutdated = true;
+
   async function update(isStale = false) {
-    if (card.open && hasLayers && (isStale || !evidence.hasChildNodes())) {
-      const { kind, step, rank, where } = finding;
+    isOutdated ||= isStale;
+    if (card.open && isOutdated) {
+      isOutdated = false;
       try {
-        /** @type {Evidence | null} */
-        const found = await ask("overview/evidence", { run: state.run(), kind, step, rank, where });
-        signal = found?.signal;
-        fill(evidence, found ? figure(found, step) : "");
+        const found = await evidenceOf(finding);
+        // What has not changed is left alone, so that a map keeps its cursor.
+        if (JSON.stringify(found) !== JSON.stringify(evidence)) {
+          const charts = found?.series.map((series) => figure(series, finding.step));
+          fill(pictures, found?.leak_map && leakMap(found.leak_map), charts);
+        }
+        evidence = found;
       } catch (error) {
-        fill(evidence, notice(error));
+        evidence = undefined;
+        fill(pictures, notice(error));
       }
     }
-    link.href = state.link(placeOf(finding, signal));
+    const showExample = () => example.focus();
+    const isOfLabels = OF_LABELS.includes(finding.kind) && !example.hidden;
+    fill(
+      buttons,
+      hasLayers && link(finding, evidence ?? null),
+      isOfLabels && h("button", { type: "button", onclick: showExample }, "Show the example"),
+    );
   }
-  return { card, update };
+  return { card, update, finding };
+}
+
+/** The link to the view that has more of the evidence. @param {Finding} finding @param {Evidence | null} evidence */
+function link(finding, evidence) {
+  const style = finding.severity === "note" ? "button" : "button primary";
+  if (evidence?.series[0]?.table === "timings" && !isOffline) {
+    const href = state.link({ view: "profile", from: null, to: null, rank: finding.rank || null });
+    return h("a", { class: style, href }, "Show the profile");
+  }
+  const place = placeOf(finding, evidence);
+  const what = place.layer === null ? "all layers" : format.layer(finding.where);
+  const text = `Show ${what} at step ${format.count(finding.step)}`;
+  return h("a", { class: style, href: state.link(place) }, text);
 }
 
 /** @param {string} line */
@@ -123,13 +158,13 @@ function facts(finding, hasRanks) {
   );
 }
 
-/** @param {Evidence} evidence @param {number} step */
-function figure(evidence, step) {
-  const values = evidence.values.map(Number);
+/** @param {import("./types.js").Series} series @param {number} step */
+function figure(series, step) {
+  const values = series.values.map(Number);
   const finite = values.filter(Number.isFinite);
   const [low, high] = [Math.min(...finite), Math.max(...finite)];
   const scaled = low > 0 && high > 100 * low ? Math.log : Number;
-  const [first, last] = [Math.min(evidence.steps[0], step), Math.max(...evidence.steps, step)];
+  const [first, last] = [Math.min(series.steps[0], step), Math.max(...series.steps, step)];
   const { width, height, pad } = CHART;
   /** @param {number} at */
   const x = (at) => pad + ((width - 2 * pad) * (at - first)) / (last - first || 1);
@@ -141,25 +176,26 @@ function figure(evidence, step) {
   const path = values.map((value, index) => {
     if (!Number.isFinite(value)) return "";
     const pen = Number.isFinite(values[index - 1]) ? "L" : "M";
-    return `${pen}${x(evidence.steps[index])} ${y(value)}h0`;
+    return `${pen}${x(series.steps[index])} ${y(value)}h0`;
   });
   const faults = values.map(
     (value, index) =>
       !Number.isFinite(value) &&
       svg("rect", {
         class: Number.isNaN(value) ? "nan" : "inf",
-        x: x(evidence.steps[index]) - 2,
+        x: x(series.steps[index]) - 2,
         width: 4,
         height: Number.isNaN(value) ? height : height / 3,
       }),
   );
-  const statistic = evidence.statistic === "zeros" ? "fraction of zeros" : evidence.statistic;
   const range = finite.length ? `, ${format.number(low, 3)} to ${format.number(high, 3)}` : "";
-  const caption = `${format.layer(evidence.name)} ${evidence.signal}: ${statistic}${range}`;
+  const caption = `${series.label}${range}${scaled === Math.log ? " on a log scale" : ""}`;
   const kinds = new Set(
     values.filter((value) => !Number.isFinite(value)).map((v) => format.number(v)),
   );
-  return [
+  return h(
+    "figure",
+    { class: "series" },
     svg(
       "svg",
       { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": caption },
@@ -173,5 +209,5 @@ function figure(evidence, step) {
       `${caption}, ${format.steps(first, last)}`,
       kinds.size > 0 && `. Bars mark ${[...kinds].join(" and ")}.`,
     ),
-  ];
+  );
 }

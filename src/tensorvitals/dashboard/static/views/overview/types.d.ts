@@ -49,6 +49,12 @@ export interface Report {
     mfu: number | null;
   } | null;
   findings: Finding[];
+  checks: {
+    kind: string;
+    status: "passed" | "failed" | "note" | "not applicable";
+    details: string[];
+    needs_command: boolean;
+  }[];
   layers: { name: string; signal: string; reason: string }[];
   uncovered: { reason: string; names: string[]; signals: string[] }[];
   gaps: { what: string; step: number; last_step: number; reason: string }[];
@@ -58,10 +64,37 @@ export interface Report {
   disk_bytes: number;
 }
 
-export interface Evidence {
-  name: string;
-  signal: string;
-  statistic: string;
+export interface Series {
+  label: string;
+  table: "stats" | "metrics" | "timings";
   steps: number[];
   values: Float[];
+  signal: string | null;
+  is_of_layer: boolean;
+}
+
+export interface Evidence {
+  series: Series[];
+  leak_map: LeakMap | null;
+}
+
+// These two are facts: see docs/format.md.
+export interface LeakMap {
+  reason?: string;
+  unit: string;
+  edges: number[];
+  moved: ((Float | null)[] | null)[];
+  forbidden: string[];
+}
+
+export interface Example {
+  step: number;
+  first: number;
+  length: number;
+  offset: number | null;
+  states: string;
+  labelled: string;
+  losses: (Float | null)[];
+  pieces?: string[];
+  labels?: string[];
 }
