@@ -172,13 +172,14 @@ def batch_with_huge_inputs():
 
 
 @case("divergence")
-def targets_get_ever_noisier():
-    def data(step):
-        x, y = kit.regression(step)
-        return x, y + max(step - 70, 0) / 120 * torch.randn_like(y)
-
+def weight_noise_is_never_taken_off():
     model = mlp()
-    return model, adam(model), loop(data, F.mse_loss, steps=160)
+
+    def add_noise(step, log):
+        for weight in model.parameters():
+            weight.data += max(step - 70, 0) / 900 * torch.randn_like(weight)
+
+    return model, adam(model), loop(kit.regression, F.mse_loss, steps=180, before=add_noise)
 
 
 @case("attention_logits", "body.layers")

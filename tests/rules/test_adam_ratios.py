@@ -14,7 +14,7 @@ def spike(step):
 
 
 def climb(step):
-    return 1 + max(step - 100, 0) / 30
+    return 1 + max(step - 100, 0) / 10
 
 
 @pytest.mark.parametrize(

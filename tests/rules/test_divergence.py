@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from crossing import slow
 
 import tensorvitals as vitals
+from tensorvitals.core.findings import Withdrawn
 from tensorvitals.rules.engine.runner import RuleRunner
 
 T = np.linspace(0, 1, 600)
@@ -25,6 +28,8 @@ def judge(curves, rows=600, stride=1, noise=0.05, seed=0, kinds=("divergence", "
 
     def report(finding):
         found[finding.kind, finding.step] = finding
+        if isinstance(finding, Withdrawn):
+            del found[finding.kind, finding.step]
         told.extend([step] * (finding.is_alarm and finding.kind == "divergence"))
 
     runner = RuleRunner([r for r in vitals.rules.defaults() if r.kind in kinds], [], report)
@@ -61,7 +66,8 @@ def test_a_climb_is_one_alarm_at_its_start_in_a_log_of_any_length(shape, rows, s
 
 
 def test_a_climb_is_reported_while_it_is_young():
-    _, told = judge(FALLING + 2 * ramp(0.52, 1), noise=0.02)
+    curves = {"loss": FALLING + 2 * ramp(0.52, 1), "grad_norm": 1 + 100 * ramp(0.52, 1)}
+    _, told = judge(curves, noise=0.02)
     assert 312 + 50 <= told[0] <= 312 + 50 + 24
 
 
@@ -123,10 +129,67 @@ def test_a_rise_that_may_be_stages_is_an_alarm_only_if_the_noise_grew():
     assert alarms(judge(curve * growing, noise=0, kinds=["divergence"])[0]) == ["divergence"]
 
 
-def test_a_jump_is_reported_if_a_drift_led_up_to_it():
-    jump = FALLING + 0.2 * (T > 0.7)
-    assert alarms(judge(jump + 0.08 * ramp(0.55, 0.7), noise=0.02)[0]) == ["divergence"]
-    assert alarms(judge(jump + 0.08 * (T > 0.7), noise=0.02)[0]) == []
+MILD = FALLING + 0.6 * ramp(0.5, 0.8)
+GROWTH = ramp(0.5, 0.8)
+EVIDENCE = {
+    "none": ({"loss": MILD}, "note"),
+    "larger_gradient": ({"loss": MILD, "grad_norm": 1 + 3 * GROWTH}, "note"),
+    "far_larger_gradient": ({"loss": MILD, "grad_norm": 1 + 9 * GROWTH}, "warning"),
+    "worse_validation": ({"loss": MILD, "val_loss": MILD}, "note"),
+    "both": ({"loss": MILD, "val_loss": MILD, "grad_norm": 1 + 3 * GROWTH}, "warning"),
+    "gradient_grows_much_later": (
+        {"loss": FALLING + 0.6 * ramp(0.4, 0.55), "grad_norm": 1 + 9 * ramp(0.75, 0.9)},
+        "note",
+    ),
+    "doubled_with_a_level_gradient": ({"loss": CLIMBS["to_the_end"], "grad_norm": T**0}, "note"),
+}
+
+
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_a_moderate_climb_is_an_alarm_only_with_signs_of_damage(name):
+    curves, severity = EVIDENCE[name]
+    findings, told = judge(curves, 150, 4, 0.02, kinds=["divergence"])
+    assert [finding.severity for finding in findings] == [severity]
+    assert bool(told) == (severity == "warning")
+
+
+def test_a_change_of_data_with_larger_gradients_is_not_reported():
+    curves = {"loss": HEALTHY["change_of_data"], "grad_norm": 1 + 9 * (T > 0.5)}
+    assert judge(curves, 150, 4, 0.02, kinds=["divergence"]) == ([], [])
+
+
+@pytest.mark.parametrize(("growth", "severity"), [(1.0, "note"), (1.015, "warning")])
+def test_a_watched_climb_is_an_alarm_only_if_the_weights_changed(growth, severity):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    rules = [vitals.rules.Divergence()]
+    with vitals.watch(model, optimizer, rules=rules, probes=[], audit=False) as run:
+        for step, loss in enumerate(CLIMBS["to_a_higher_level"][::3]):
+            optimizer.zero_grad()
+            output = model(torch.ones(2)).sum()
+            (output - output.detach() + loss + 0.01 * (step % 2)).backward()
+            optimizer.step()
+            for weight in model.parameters():
+                weight.data *= growth
+    (finding,) = vitals.load(run.path).findings
+    assert finding.severity == severity
+    assert ("weights" in finding.message) == finding.is_alarm
+    assert vitals.check(run.path) == [finding]
+
+
+def test_recovery_leaves_a_curriculum_alone():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with vitals.watch(model, optimizer, on_fault="recover", audit=False) as run:
+        for step in range(250):
+            x = torch.randn(256, 8)
+            is_noise = torch.rand(256) < 0.1 + max(step - 100, 0) / 250
+            y = torch.where(is_noise, torch.randint(4, (256,)), x[:, :4].argmax(1))
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    assert [(f.kind, f.severity) for f in run.findings] == [("divergence", "note")]
 
 
 def test_a_steep_fall_does_not_hide_a_jump_in_a_short_log():

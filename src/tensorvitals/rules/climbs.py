@@ -15,22 +15,26 @@ _SEARCHED = 160  # the latest points; a longer climb shows at the next scale
 _WINDOW = 7  # points whose median is a level
 _NOISES = 2.5  # the least rise, in standard deviations of one point
 _SWINGS = 2.0  # the least rise, in multiples of an earlier one that passed
+_ERRATIC = 4.0  # times the noise before the climb
 _CLEARLY = 16  # the squared error that a better fit must save, in variances of one point
 _MAX_JUMPS = 6
 _MAX_STAGES = 3  # more jumps fit any noisy ramp
 _JUMP_COST = 6  # the squared error that a jump saves by chance, in the same unit
 _LEAD = 2  # by which a ramp must beat the jumps, in the same unit
+_MANY_POINTS = 225  # with fewer, a stage is easily missed, and the lead must be larger
 
 
 class Climb(NamedTuple):
     """A rise from the level `low` at step `start` to the level `high` at step `end`."""
 
     start: int
+    top: int  # the step at which it levelled off
     end: int
     low: float
     high: float
-    is_gradual: bool  # or at least it began so
+    is_gradual: bool
     may_be_stages: bool  # the noise could hide that it consists of a few jumps
+    is_erratic: bool  # the noise grew several times over
     dropped_from: float  # the level before a sudden drop that preceded it, or 0
     scale: int  # the index of the scale at which it shows
 
@@ -84,19 +88,19 @@ class Scale:
         is_gradual = is_ramp and all(
             scale.jumps_beside_ramp(*span) < height / 2 for scale in [self, *self._finer]
         )
-        finest = next(s for s in [*self._finer, self] if s.points[0, 0] <= steps[first])
-        has_drifted = finest.has_drift_and_jump(steps[first], height, math.log1p(rise) * 2 / 3)
-        may_be_stages = is_gradual and not has_drifted and finest.fits_stages(*span)
         # A jump is dated by its first high value, as a spike is.
         is_high = values[start:] > base + height / 2
         since = start if is_gradual else start + int(is_high.argmax())
+        finest = next(s for s in [*self._finer, self] if s.points[0, 0] <= steps[first])
         return Climb(
             start=int(steps[since]),
+            top=int(steps[end]),
             end=int(steps[-1]),
             low=math.exp(base),
             high=high,
-            is_gradual=is_gradual or has_drifted,
-            may_be_stages=may_be_stages,
+            is_gradual=is_gradual,
+            may_be_stages=not is_gradual or finest.fits_stages(*span),
+            is_erratic=finest.has_grown_noisy(steps[start]),
             dropped_from=max(s.level_before_drop(steps[start], base) for s in [self, *self._finer]),
             scale=len(self._finer),
         )
@@ -112,22 +116,16 @@ class Scale:
     def fits_stages(self, since: float, start: float, end: float) -> bool:
         """Return whether a few jumps fit the curve since a step about as well as the ramp does."""
         steps, values = self._since(since)
-        # Harder data leaves the noise as it was, and an instability adds to it.
-        before = self.points[self.points[:, 0] <= start, 1][-_SEARCHED:]
-        is_known = min(len(before), len(values)) >= 4 * _WINDOW
-        if is_known and noise_of(values) > 2.5 * noise_of(before):
-            return False
         jumps, error = _fit_jumps(values, [], _JUMP_COST, _MAX_STAGES)
         _, ramp_error = _fit_jumps(values, [np.clip(steps, start, end)], math.inf)
-        return error + _JUMP_COST * (len(jumps) - 1) < ramp_error + _LEAD
+        lead = _LEAD * max(_MANY_POINTS / len(values), 1)
+        return error + _JUMP_COST * (len(jumps) - 1) < ramp_error + lead
 
-    def has_drift_and_jump(self, since: float, height: float, small: float) -> bool:
-        """Return whether most of a rise is one jump, which rises under `small` led up to."""
-        jumps, _ = _fit_jumps(self._since(since)[1], [], _CLEARLY)
-        if jumps.max(initial=0) < height / 2:
-            return False
-        drift = jumps[: jumps.argmax()]
-        return bool(drift.sum() >= height / 5 and drift.max() < small)
+    def has_grown_noisy(self, start: float) -> bool:
+        before = self.points[self.points[:, 0] <= start, 1][-_SEARCHED:]
+        after = self._since(start)[1]
+        is_known = min(len(before), len(after)) >= 4 * _WINDOW
+        return is_known and noise_of(after) > _ERRATIC * noise_of(before)
 
     def level_before_drop(self, start: float, base: float) -> float:
         """Return the level from which the curve suddenly dropped to `base` before a step, or 0."""

@@ -12,6 +12,7 @@ from tensorvitals.core import metric_roles as roles
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import OBJECTIVE
 from tensorvitals.rules.climbs import Climb, Scales
+from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.adam_ratios import HighAdamRatios
 from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
@@ -20,25 +21,31 @@ from tensorvitals.rules.engine.progress import has_several_losses
 from tensorvitals.rules.engine.rule import EarlyRule, Names
 
 _OF_FIRST = 0.05  # the least rise, as a fraction of the first loss
-_FAR_WORSE = 2.0  # times the first loss, which no schedule or change of data explains
-_BEYOND_STAGES = 2.75  # times the level before, which a curriculum is not taken to reach
+_FAR_WORSE = 2.0  # times the first loss, which no schedule explains
+_RUINED = 10.0  # times the first loss, which no change of data explains
+_DOUBLED = 2.0  # the least factor of a climb that is an alarm by its shape alone
+_BEYOND_STAGES = 2.75  # the same, if the noise could hide that it came in jumps
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
-_MAX_FINDINGS = 10
+_MAX_PASSED = 10  # rises that came back, after which a run is taken to have them by nature
+_WEIGHTS = "optimizer/weight_rms"  # kept beside the metrics, and not recorded
 
 
 class Divergence(EarlyRule):
     """Reports a training loss that climbs gradually and stays up.
 
     The rise must stand out from the noise and from the rises that passed before it, and be at least
-    5% of the first loss. The finding becomes a note if the loss comes back. A moderate rise is only
-    a note, at the end of the run, if the noise could hide that it came in a few jumps.
+    5% of the first loss. Harder data also raises a loss, so the finding is a note unless there are
+    two signs of damage: the weights doubled or halved; the gradient norm grew twice as much as the
+    loss, or four times, which counts as two; validation got worse; the loss is back at its first
+    value. A rise in jumps needs three. With no model, a gradual rise is also an alarm if the loss
+    has doubled or become erratic, unless the gradient norm stayed level. An alarm becomes a note
+    if the loss comes back.
 
-    Unless the loss reaches twice its first value, these are not reported: a rise in jumps that no
-    drift led up to, as when the data changes; one that only undoes a sudden drop; one that follows
-    a restart of the learning rate, or a logged weight or sequence length; and one during which
-    validation improves or most of the loss's parts do not rise. The losses of reinforcement
-    learning and GANs, and any that can be negative, never are.
+    These are not reported: a rise during which validation improves and, below twice the first loss,
+    one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
+    sequence length, or leaves out most of the loss's parts. Nor are the losses of reinforcement
+    learning and GANs, and any that can be negative.
 
     Args:
         rise: The minimum rise, as a fraction of the level before it.
@@ -57,7 +64,7 @@ class Divergence(EarlyRule):
         self._circumstances = Circumstances()
         self._adam_ratios = HighAdamRatios()
         self._others: dict[str, MetricHistory] = defaultdict(MetricHistory)
-        self._findings = 0
+        self._passed = 0
         self._is_off = False
         self._begin()
 
@@ -94,9 +101,19 @@ class Divergence(EarlyRule):
         for other in _companions(names):
             if other != name and other in block.metric_names:
                 self._others[other].update(block, other)
+        if len(block.steps):
+            self._follow_weights(block)
         if is_due and not self._is_off:
             self._searched_at = block.last
             yield from self._search(block)
+
+    def _follow_weights(self, block: Block) -> None:
+        grid = block.stats("weight")
+        is_used = grid.present & block.trait(grid, layer_predicates.is_trainable)
+        counts = grid.count.sum(1, where=is_used)
+        squares = (grid.norm**2).sum(1, where=is_used)
+        is_read = squares > 0
+        self._others[_WEIGHTS].add(grid.steps[is_read], np.sqrt(squares / counts)[is_read])
 
     def _search(self, block: Block) -> Iterator[Finding]:
         changed = []
@@ -108,47 +125,83 @@ class Divergence(EarlyRule):
             changed = self._curve.add(steps, values)
         if self._reported:
             yield from self._retract(*self._reported)
-            return
-        unclear: Climb | None = None
+            if not self._reported or self._reported[0].is_alarm:
+                return
         for scale in self._curve.scales if block.is_last else changed:
             climb = scale.climb(self.rise, _OF_FIRST * self._first)
             if climb is None or (climb.end - climb.start < self.steps and not block.is_last):
                 continue
-            if not self._is_unexplained(block, climb):
+            if not block.progress.is_supervised or has_several_losses(block):
+                self._is_off = True
+                return
+            if self._is_explained(block.all_metric_names, climb):
                 continue
-            if climb.may_be_stages and climb.high < min(self._first, _BEYOND_STAGES * climb.low):
-                unclear = unclear or climb
-                continue
-            self._findings += 1
-            self._reported = self._adam_ratios.explain(self._describe(block, climb)), climb
-            yield self._reported[0]
-            return
-        if unclear and block.is_last:
-            yield self._describe_unclear(unclear)
+            signs = self._signs_of_damage(block.all_metric_names, climb)
+            if len(signs) >= (2 if climb.is_gradual else 3) or self._is_too_high(block, climb):
+                finding = self._adam_ratios.explain(self._describe(block, climb, signs))
+                if self._reported and self._reported[0].step != finding.step:
+                    yield self.withdraw(self._reported[0])
+                self._reported = finding, climb
+                yield finding
+                return
+            if climb.is_gradual and not self._reported and self._passed < _MAX_PASSED:
+                self._reported = self._describe_unclear(climb), climb
+                yield self._reported[0]
 
-    def _is_unexplained(self, block: Block, climb: Climb) -> bool:
-        names = block.all_metric_names
-        if not block.progress.is_supervised or has_several_losses(block):
-            self._is_off = True
-            return False
-        if climb.high >= _FAR_WORSE * max(self._first, climb.low):
-            return not self._has_improved(names, climb)
-        # As in each epoch of a model that memorises, or after a cut of the learning rate.
-        if climb.high < climb.dropped_from * (1 + self.rise) < self._first:
-            return False
-        return climb.is_gradual and not (
-            self._is_scheduled(names, climb)
-            or self._has_improved(names, climb)
+    def _is_explained(self, names: tuple[str, ...], climb: Climb) -> bool:
+        if self._has_improved(names, climb):
+            return True
+        return climb.high < _FAR_WORSE * max(self._first, climb.low) and (
+            # As in each epoch of a model that memorises, or after a cut of the learning rate.
+            climb.high < climb.dropped_from * (1 + self.rise) < self._first
+            or self._is_scheduled(names, climb)
             or self._is_in_a_lesser_part(names, climb)
         )
 
-    def _change(self, name: str | None, climb: Climb) -> tuple[float, float]:
+    def _signs_of_damage(self, names: tuple[str, ...], climb: Climb) -> list[str]:
+        """Return the evidence that the model got worse. A sign that is listed twice counts so."""
+        rise = climb.high / climb.low
+        weights = self._growth(_WEIGHTS, climb)
+        # Harder data raises the gradient at most as much as the loss.
+        gradient = self._growth(roles.gradient_norm(names), climb)
+        validation = self._growth(next(iter(roles.validation_losses(names)), None), climb)
+        of_gradient = f"the gradient norm grew {gradient:.3g} times"
+        signs = [
+            (weights > 2 or weights < 0.5, f"the weights' size changed {weights:.3g} times"),
+            (gradient > 2 * rise, of_gradient),
+            (gradient > 4 * rise, of_gradient),
+            (validation > math.sqrt(rise), f"the validation loss grew {validation:.3g} times"),
+            (climb.high > 0.9 * self._first and rise > 1.5, "the loss lost all its progress"),
+        ]
+        return [text for holds, text in signs if holds]
+
+    def _is_too_high(self, block: Block, climb: Climb) -> bool:
+        """Return whether the loss alone is evidence enough. A log often has no other."""
+        start = max(self._first, climb.low)
+        if climb.high >= (_RUINED if block.model.is_watched else _FAR_WORSE) * start:
+            return True
+        is_calm = self._growth(roles.gradient_norm(block.all_metric_names), climb) < 1.5
+        if block.model.is_watched or not climb.is_gradual or (is_calm and climb.high < start):
+            return False
+        if climb.may_be_stages and not climb.is_erratic:
+            return climb.high >= max(_BEYOND_STAGES * climb.low, self._first)
+        return climb.is_erratic or climb.high >= _DOUBLED * climb.low
+
+    def _growth(self, name: str | None, climb: Climb) -> float:
+        """Return the factor by which a metric grew with the loss, or NaN where that is unknown."""
+        # What drifts long after the loss has levelled off says nothing about its rise.
+        end = min(climb.end, climb.top + max(climb.top - climb.start, self.steps))
+        before, after = self._change(name, climb, end)
+        return after / before if before > 0 else math.nan
+
+    def _change(self, name: str | None, climb: Climb, end: float = math.inf) -> tuple[float, float]:
         """Return another metric's level before the climb and at its end, or NaN where unknown."""
         curve = self._others.get(name or "") or MetricHistory()
-        quarter = (climb.end - climb.start) / 4
+        end = min(end, climb.end)
+        quarter = (end - climb.start) / 4
         before = curve.between(climb.start - quarter, climb.start)
         before = before if len(before) else curve.between(-np.inf, climb.start + quarter)[-1:]
-        after = curve.between(climb.end - quarter, np.inf)
+        after = curve.between(end - quarter, end if end < climb.end else np.inf)
         if not len(before) or not len(after):
             return math.nan, math.nan
         return float(np.median(before)), float(np.median(after))
@@ -180,9 +233,11 @@ class Divergence(EarlyRule):
         limit = (climb.high / climb.low) ** (1 / 3)
         return sum(before for before, after in parts if after <= before * limit) >= climb.low / 2
 
-    def _describe(self, block: Block, climb: Climb) -> Finding:
+    def _describe(self, block: Block, climb: Climb, signs: list[str]) -> Finding:
         name = "The loss" if self._name == OBJECTIVE else self._name
         evidence, advice = self._explain(roles.learning_rate(block.all_metric_names), climb)
+        if signs:
+            evidence = f"Meanwhile {', and '.join(dict.fromkeys(signs))}. {evidence}".strip()
         return self.finding(
             step=climb.start,
             where="",
@@ -198,10 +253,10 @@ class Divergence(EarlyRule):
             step=climb.start,
             where="",
             message=f"The loss has risen since step {climb.start}\nIt went from about "
-            f"{climb.low:.3g} to {climb.high:.3g}. It is too noisy to tell a slow divergence from "
-            "a few changes of the data.",
-            advice="if the data did not change, go back to a checkpoint from before step "
-            f"{climb.start}, with a lower learning rate.",
+            f"{climb.low:.3g} to {climb.high:.3g}. The evidence does not tell a slow divergence "
+            "from harder data, or from a rise that will pass.",
+            advice="if the data did not change and the loss stays up, go back to a checkpoint "
+            f"from before step {climb.start}, with a lower learning rate.",
         )
 
     def _explain(self, rate: str | None, climb: Climb) -> Explanation:
@@ -233,7 +288,8 @@ class Divergence(EarlyRule):
         limit = climb.low + (climb.high - climb.low) / 4
         if own.level() < limit or any(scale.is_clearly_under(limit) for scale in finer):
             self._reported = None
-            self._is_off = self._findings >= _MAX_FINDINGS
+            self._passed += 1
+            self._is_off = finding.is_alarm and self._passed >= _MAX_PASSED
             yield dataclasses.replace(
                 finding,
                 severity="note",
@@ -248,11 +304,10 @@ class Divergence(EarlyRule):
 def _companions(names: tuple[str, ...]) -> list[str]:
     """Return the metrics that may explain a rise of the loss."""
     metric = roles.validation_metric(names)
-    rate = roles.learning_rate(names)
     return [
         *([metric.name] if metric else []),
         *roles.validation_losses(names)[:1],
-        *([rate] if rate else []),
+        *filter(None, [roles.learning_rate(names), roles.gradient_norm(names)]),
         *roles.training_losses(names)[:_MAX_PARTS],
         *list(filter(roles.is_loss_setting, names))[:_MAX_PARTS],
     ]

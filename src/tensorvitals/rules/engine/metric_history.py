@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from tensorvitals.rules.engine.block import Block, Floats
 
 _MAX_POINTS = 2048
@@ -23,7 +25,10 @@ class MetricHistory:
     def update(self, block: Block, name: str | None) -> int:
         """Add a block's values, always of the first name given. Return the number of new points."""
         self.name = self.name or name
-        steps, values = block.curve(self.name)
+        return self.add(*block.curve(self.name))
+
+    def add(self, steps: NDArray[np.int64], values: Floats) -> int:
+        """Add the values of later steps than any so far, and return their number."""
         is_new = steps > self.steps[-1:].max(initial=-1)
         self.steps, self.values = (
             _downsampled(np.concatenate([old, new[is_new]]))

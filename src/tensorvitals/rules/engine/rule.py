@@ -157,8 +157,8 @@ class EarlyRule(Rule):
     Its `check` is given short blocks: one ends with every step that is a multiple of 16, in which
     the built-in probes run, and with every ordinary block. Every step is in exactly one, live and
     in `vitals.check`. Such a block has the metrics, the facts, and the statistics of its `steps`,
-    which are those in which a probe ran. It has no units or timings, and its
-    `progress` is that of the latest ordinary block.
+    which are those in which a probe ran or, if none did, the last in which weights were read. It
+    has no units or timings, and its `progress` is that of the latest ordinary block.
 
     `check` runs six times as often as that of other rules, so it should return early while all is
     well. A subclass that needs a probe names its signal in `_signal`. It is then called only for

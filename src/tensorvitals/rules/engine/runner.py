@@ -231,17 +231,16 @@ class RuleRunner:
         steps, chunks, metrics, facts = self._seen_early
         self._seen_early = len(span), len(self._rows), len(self._metrics), len(self._facts)
         series = self._columns.series
-        of_probes = self._columns.cached(
-            "of_probes", len(series), lambda: np.array([s.signal not in SIGNALS for s in series])
+        of_probes, of_weights = self._columns.cached(
+            "early", len(series), lambda: _probes_and_weights(series)
         )
-        rows = np.empty(0, ROW)
-        if of_probes.any():
-            rows = np.frombuffer(b"".join(self._rows[chunks:]), ROW)
-        probed = rows[of_probes[rows["series"]]] if len(rows) else rows
+        rows = np.frombuffer(b"".join(self._rows[chunks:]), ROW)
+        probed = rows[of_probes[rows["series"]]]
         signals = {series[index].signal for index in set(probed["series"].tolist())}
         rules = [rule for rule in self._early_rules if rule.applies_to(signals)]
         if rules and span[steps:]:
-            rows = rows[np.isin(rows["step"], probed["step"])]
+            shown = probed if len(probed) else rows[of_weights[rows["series"]]][-1:]
+            rows = rows[np.isin(rows["step"], shown["step"])]
             records = (
                 BlockMetrics(self._metrics[metrics:]),
                 list[UnitActivity](),
@@ -304,6 +303,12 @@ class RuleRunner:
             f"the rule {rule.kind!r} raised {error!r} and is switched off. "
             "Training, recording and the other rules continue."
         )
+
+
+def _probes_and_weights(series: list[SeriesKey]) -> NDArray[np.bool_]:
+    """Return a mask of the probes' series, and one of the weights'."""
+    signals = np.array([key.signal for key in series], str)
+    return np.stack([~np.isin(signals, SIGNALS), signals == "weight"])
 
 
 @functools.lru_cache(maxsize=4096)
