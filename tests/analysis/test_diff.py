@@ -82,6 +82,37 @@ def other_forward(model, *_):
     model.act.forward = torch.sigmoid
 
 
+@pytest.mark.parametrize(
+    ("change", "signal", "cause", "words"),
+    [
+        ({"batch": 1}, "metric", "data", "different input at step 1"),
+        ({"batch": 1, "factor": 3}, "weight_grad", "data", "different input at step 1"),
+        ({"mask": 1}, "weight_grad", "unknown", "1 output differs at step 1"),
+        ({"factor": 3}, "weight_grad", "backward", "in backward"),
+    ],
+)
+def test_a_tolerance_does_not_shift_the_blame_to_backward(tmp_path, change, signal, cause, words):
+    def run(batch=0, mask=0, factor=1):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5), nn.Tanh(), nn.Linear(16, 1))
+        model[0].weight.register_hook(lambda gradient: gradient * factor**step)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        with vitals.watch(model, optimizer, dir=tmp_path, rules=[], audit=False) as watched:
+            for step in range(2):
+                torch.manual_seed(batch * step)
+                x = torch.rand(4096, 16) - 0.5
+                torch.manual_seed(7 + mask * step)
+                # The signs cancel, so the weights' gradients depend on the very batch.
+                (model(x)[:, 0] * (-1) ** torch.arange(4096)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return watched.path
+
+    diff = vitals.diff(run(), run(**change), rtol=0.3)
+    assert (diff.first.step, diff.first.signal, diff.cause) == (1, signal, cause)
+    assert words in diff.explanation[0]
+
+
 def test_equal_runs_are_identical_and_say_in_how_much(train):
     a = train()
     diff = vitals.diff(a, vitals.load(train()))

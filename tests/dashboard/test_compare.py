@@ -76,6 +76,26 @@ def test_a_long_run_shares_columns_without_losing_a_difference(runs, monkeypatch
     assert (gaps["cells"][:, :2] == -1).all()
 
 
+def test_the_map_covers_the_zoom_at_its_own_resolution(runs, monkeypatch):
+    monkeypatch.setattr(compare, "_COLUMNS", 4)
+    asked = {"a": "base", "b": "nudged", "signal": "output"}
+    gaps = ask(runs, "compare/map", **asked, **{"from": 5, "to": 7})
+    assert (gaps["first_step"], gaps["last_step"], gaps["width"]) == (5, 7, 1)
+    assert (gaps["cells"][CULPRIT] >= 0).tolist() == [False, False, True]
+    assert (gaps["cells"][0] == -1).all()  # it differs from step 8
+    assert ask(runs, "compare/map", **asked, **{"from": 50, "to": 60})["rows"] == []
+
+
+@pytest.mark.slow
+def test_the_map_follows_the_zoom(visit, runs):
+    page = visit(runs, view="compare", run=["base", "nudged"], **{"from": 2, "to": 5})
+    page.locator(".heatmap .cells").press("Home")
+    expect(page.locator(".heatmap .tip")).to_contain_text("step 2")
+    expect(page.locator(".heatmap .mark")).to_have_count(0)
+    page.get_by_role("button", name="All steps").click()
+    expect(page.locator(".heatmap .mark")).to_have_count(1)
+
+
 def test_runs_are_compared_again_only_once_their_files_change(tmp_path, monkeypatch):
     calls, real = [], compare.compare
     monkeypatch.setattr(compare, "compare", lambda *given: calls.append(1) or real(*given))

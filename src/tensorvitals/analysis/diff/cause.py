@@ -9,7 +9,7 @@ from tensorvitals.analysis.diff.names import NameMatcher
 from tensorvitals.analysis.diff.pairing import Readers
 from tensorvitals.analysis.diff.result import METRIC, Difference, span
 from tensorvitals.analysis.diff.settings import parameter_dtypes
-from tensorvitals.analysis.diff.tensors import FirstDivergence
+from tensorvitals.analysis.diff.tensors import KERNEL_GAP, FirstDivergence
 from tensorvitals.analysis.diff.tolerance import NOISE
 from tensorvitals.core.metric_roles import is_objective
 from tensorvitals.core.utils.float_errors import ignore_float_errors
@@ -29,6 +29,7 @@ class DivergenceContext:
     signals: set[str]  # those that were compared
     metrics: list[Difference]
     is_exact: bool
+    tolerated: list[FirstDivergence]  # the first differences that are within the tolerance
 
 
 def explain(
@@ -44,6 +45,8 @@ def explain(
     else:
         recast = _dtype_note(context, first)
         cause, sentence = _explain_tensor(context, found, recast is not None)
+    if earlier := _explain_tolerated(context, first, found, cause):
+        cause, sentence = earlier
     lines = [
         sentence,
         recast,
@@ -57,9 +60,43 @@ def explain(
             )
     if cause in ("forward", "backward") and first.evidence == "statistics" and first.gap < NOISE:
         lines.append("A gap this small may be rounding, as from a sum in another order: try rtol.")
-    if not context.is_exact and first.evidence != "fingerprint":
+    if not context.is_exact and first.evidence != "fingerprint" and not earlier:
         lines.append("The gap exceeds the tolerance here; a smaller one may have begun earlier.")
     return cause, [line for line in lines if line]
+
+
+def _explain_tolerated(
+    context: DivergenceContext, first: Difference, found: FirstDivergence | None, cause: str
+) -> Cause | None:
+    """Return another cause, if the runs already differed within the tolerance."""
+    is_origin = (first.name, first.signal) == ("", "input") or (
+        first.signal == METRIC and is_learning_rate(first.name)
+    )
+    if cause == "weights" or is_origin:
+        return None
+    end = (first.step + 1,) if found is None or first.signal == METRIC else found.order
+    before = [
+        one
+        for one in sorted(context.tolerated, key=lambda one: one.order)
+        if one.order < end and one.difference.mode in ("train", first.mode)
+    ]
+    for one in (one.difference for one in before if not one.stage):
+        is_input = (one.name, one.signal) == ("", "input")
+        if is_input and one.gap > KERNEL_GAP and not _dtype_note(context, one):
+            return "data", (
+                f"It began in the data: the model was given a different input at step {one.step}, "
+                f"though the gap in its statistics, {one.gap:.2g}, is within the tolerance."
+            )
+    # These causes rest on the agreement of all that came before.
+    is_by_elimination = found is None or cause in ("backward", "data", "optimizer")
+    if not before or not is_by_elimination or _learning_rate_note(context, first):
+        return None
+    one = before[0].difference
+    how = f"by a gap of {one.gap:.2g}" if one.gap > KERNEL_GAP else "in its order or by rounding"
+    return "unknown", (
+        f"It may have begun earlier: {one.label} differs at step {one.step}, {how}, which is "
+        "within the tolerance. Compare without one to see the first difference."
+    )
 
 
 def _explain_metric(

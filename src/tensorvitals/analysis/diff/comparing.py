@@ -98,7 +98,12 @@ def compare(
     explanation: list[str] = []
     if first is not None:
         context = DivergenceContext(
-            readers, names, tensors.signals, metrics.firsts, tolerance.is_exact
+            readers,
+            names,
+            tensors.signals,
+            metrics.firsts,
+            tolerance.is_exact,
+            list(tensors.tolerated.values()),
         )
         cause, explanation = explain(context, first, found)
         explanation += _caveats(first, tensors.first_in_values)

@@ -17,9 +17,15 @@ AGREES = -1.0
 class GapMap:
     """A grid of series by steps. Column `n` covers `width` steps from `first_step + n * width`."""
 
-    def __init__(self, readers: Readers, max_columns: int) -> None:
-        self.first_step = max(reader.first_step() for reader in readers)
-        self.last_step = max(min(reader.last_step() or 0 for reader in readers), self.first_step)
+    def __init__(
+        self, readers: Readers, max_columns: int, first: int | None = None, last: int | None = None
+    ) -> None:
+        """Cover the steps that both runs have, or those of them from `first` to `last`."""
+        start = max(reader.first_step() for reader in readers)
+        end = max(min(reader.last_step() or 0 for reader in readers), start)
+        self.first_step = start if first is None else max(start, first)
+        self._end = end if last is None else min(end, last)
+        self.last_step = max(self._end, self.first_step)
         steps = self.last_step - self.first_step + 1
         self.width = math.ceil(steps / max_columns)
         self.series: list[SeriesKey] = []
@@ -35,7 +41,8 @@ class GapMap:
             for step in (pairs.step, pairs.last_step)
         )
         values = np.where(differs, gap, AGREES).astype(np.float32)
+        is_shown = np.maximum(pairs.step, self.first_step) <= np.minimum(pairs.last_step, self._end)
         # A row of merged steps may reach over several columns.
         for offset in range(int((last - first).max()) + 1):
-            rows = first + offset <= last
+            rows = is_shown & (first + offset <= last)
             np.maximum.at(self.cells, (pairs.series[rows], first[rows] + offset), values[rows])

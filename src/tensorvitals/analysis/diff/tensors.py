@@ -23,7 +23,7 @@ _FORWARD = 1
 _BACKWARD = 2
 _UPDATE = 5
 _EVAL = 6
-_KERNEL_GAP = 1e-4  # exceeds the gap between any two kernels' statistics of one tensor
+KERNEL_GAP = 1e-4  # exceeds the gap between any two kernels' statistics of one tensor
 
 # Remarks on tensors that could not be compared by fingerprint.
 _SCALED = "Gradients under different loss scales have different bits, so their statistics decided"
@@ -61,6 +61,8 @@ class TensorScan:
         self.growths: list[GapGrowth] = []
         self.remarks: Counter[str] = Counter()
         self.signals: set[str] = set()  # those that were compared
+        # The first of each kind of difference that is within the tolerance.
+        self.tolerated: dict[tuple[int | None, str, str], FirstDivergence] = {}
         self._readers = readers
         self._names = names
         self._tolerance = tolerance
@@ -126,7 +128,7 @@ class TensorScan:
         )
         gap = gaps(a, b)
         # Under a different loss scale, equal bits can stand for different values.
-        may_differ = bits_differ | (gap > _KERNEL_GAP)
+        may_differ = bits_differ | (gap > KERNEL_GAP)
         stats_differ = Tolerance().stats_exceed(a, b) & may_differ
         unreliable_bits = self._unreliable_fingerprints(pairs, bits_differ)
         if tolerance.is_exact:
@@ -141,6 +143,8 @@ class TensorScan:
             )
         if pairs.rank not in self._proven and (bits_differ.any() or differs.any()):
             self._search(pairs, differs, bits_differ, stats_differ, gap)
+        if not tolerance.is_exact:
+            self._note_tolerated(pairs, bits_differ & ~unreliable_bits, stats_differ, differs, gap)
         self.growths[-1].add(pairs.step, differs, gap, lambda i: label(*series[pairs.series[i]]))
         if self._gap_map is not None:
             self._gap_map.add(series, pairs, differs, gap)
@@ -149,6 +153,23 @@ class TensorScan:
         self._compared.by_statistics += int(unreliable_bits.sum())
         self._compared.extend(int(pairs.step[0]), int(pairs.last_step[-1]))
         self.signals |= {series[number].signal for number in np.unique(pairs.series)}
+
+    def _note_tolerated(
+        self, pairs: Pairs, bits_differ: Column, stats_differ: Column, differs: Column, gap: Column
+    ) -> None:
+        """Keep where the runs first differ within the tolerance. Two batches may well do so."""
+        series = self.pairing.series
+        is_input = np.array([(s.name, s.signal) == ("", "input") for s in series])[pairs.series]
+        moved = stats_differ & (gap > KERNEL_GAP)
+        kinds = {"any": moved, "input": is_input & moved, "input's bits": is_input & bits_differ}
+        for mode in {one.mode for one in series}:
+            is_tolerated = np.array([one.mode == mode for one in series])[pairs.series] & ~differs
+            for kind, is_kind in kinds.items():
+                rows = np.flatnonzero(is_kind & is_tolerated)
+                if len(rows) and (key := (pairs.rank, mode, kind)) not in self.tolerated:
+                    row = int(rows[0])
+                    is_proven = bool(stats_differ[row])
+                    self.tolerated[key] = self._found(pairs, row, float(gap[row]), is_proven, None)
 
     def _unreliable_fingerprints(self, pairs: Pairs, bits_differ: Column) -> Column:
         """Mark the rows whose fingerprints would differ even if their values were equal."""

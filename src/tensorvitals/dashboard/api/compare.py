@@ -13,7 +13,7 @@ from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.request import ApiRequest, Route
 
 _COLUMNS = 400
-_COMPARED: ResponseCache[tuple[Diff, GapMap]] = ResponseCache(4, runs=("a", "b"))
+_COMPARED: ResponseCache[tuple[Diff, GapMap]] = ResponseCache(8, runs=("a", "b"))
 
 
 def diff(request: ApiRequest) -> dict[str, Any]:
@@ -43,13 +43,15 @@ def _compared_rows(gaps: GapMap) -> list[int]:
 def _compare(request: ApiRequest) -> tuple[Diff, GapMap]:
     rtol = request.number("rtol", None)
     atol = request.number("atol", None)
+    first, last = (request.number(key, None) for key in ("from", "to"))
+    zoom = [None if end is None else round(np.clip(end, -1, 2**62)) for end in (first, last)]
 
     def run() -> tuple[Diff, GapMap]:
         readers = request.reader("a"), request.reader("b")
-        gaps = GapMap(readers, _COLUMNS)
+        gaps = GapMap(readers, _COLUMNS, *zoom)
         return compare(readers, rtol, atol, {}, gaps), gaps
 
-    return _COMPARED.get(request, (rtol, atol), run)
+    return _COMPARED.get(request, (rtol, atol, *zoom), run)
 
 
 ROUTES: dict[str, Route] = {"compare/diff": diff, "compare/map": gap_map}

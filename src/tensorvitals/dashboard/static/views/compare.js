@@ -2,6 +2,7 @@
 
 import { asker, Empty } from "../api.js";
 import { choice, setOptions, unzoom } from "../controls.js";
+import { zoomOf } from "../curve/cursor.js";
 import { curveChart } from "../curve.js";
 import { fill, h } from "../dom.js";
 import * as state from "../state.js";
@@ -92,8 +93,9 @@ export function open(root) {
     mapCard.hidden = !shown;
     await drawCurves(stamp, [a, b], diff);
     if (!shown) return;
+    const [from, to] = zoomOf("step");
     /** @type {import("./compare/map.js").Gaps} */
-    const gaps = await askMap({ a, b, rtol, atol, signal: shown }, stamp);
+    const gaps = await askMap({ a, b, rtol, atol, signal: shown, from, to }, stamp);
     map.draw(gaps, diff.first, !diff.rtol && !diff.atol);
   };
 }

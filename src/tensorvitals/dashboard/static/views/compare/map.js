@@ -1,6 +1,6 @@
 // Where two runs differ: tensors in the order of execution, against steps.
 
-import { fill, h } from "../../dom.js";
+import { fill, h, notice } from "../../dom.js";
 import * as format from "../../format.js";
 import { colorScale } from "../../heatmap/scale.js";
 import { heatMap, NAN } from "../../heatmap.js";
@@ -47,8 +47,11 @@ export function gapMap() {
       const starts = (cells[0] ?? []).map((_, column) => first_step + column * width);
       const ends = starts.map((start) => Math.min(start + width - 1, last_step));
       const keys = /** @type {const} */ (["name", "signal", "slot", "mode"]);
-      const row = rows.findIndex((one) => keys.every((key) => one[key] === first?.[key]));
+      const marked = first && first.step >= first_step && first.step <= last_step ? first : null;
+      const row = rows.findIndex((one) => keys.every((key) => one[key] === marked?.[key]));
       const column = Math.floor(((first?.step ?? 0) - first_step) / width);
+      map.element.hidden = !rows.length;
+      if (!rows.length) return fill(key, notice("No tensor was compared in these steps."));
       const agreeing = isExact ? "identical" : "within the tolerance";
       map.draw({
         title: "The gap between the runs",
@@ -70,13 +73,14 @@ export function gapMap() {
           const when = format.steps(starts[column], ends[column]);
           return `${rows[at].label}\n${when}: ${inWords(Number(cells[at][column]), agreeing)}`;
         },
+        onZoom: (from, to) => state.set({ from, to }, { push: true }),
         onPick(at, column) {
           const { name, signal, mode } = rows[at];
           state.set(inLayers({ layer: name, signal, mode, step: starts[column] }), { push: true });
         },
       });
       const target = JSON.stringify([row, column, rows[0]]);
-      if (target !== revealed) map.reveal(Math.max(row, 0));
+      if (target !== revealed && (marked || !first)) map.reveal(Math.max(row, 0));
       revealed = target;
 
       const scale = colorScale("diverging", [-1, 1]);
