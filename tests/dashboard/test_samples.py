@@ -10,6 +10,9 @@ from dashboard.browsing import settle
 from playwright.sync_api import expect
 
 import tensorvitals as vitals
+from tensorvitals.dashboard.api import samples
+from tensorvitals.dashboard.request import ApiRequest
+from tensorvitals.dashboard.run_registry import RunRegistry
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 COUNT = 60
@@ -78,3 +81,73 @@ def test_boxes_lie_over_their_pixels(visit, runs):
 
 def test_a_run_with_none_says_how_to_keep_some(visit, runs):
     expect(visit(runs, view="samples", run="none").locator("main")).to_contain_text("log_samples")
+
+
+@pytest.mark.slow
+def test_a_sample_opens_large_with_its_fields_and_every_layer_of_its_explanation(visit, runs):
+    page = visit(runs, view="samples", run="kept", **{"samples.name": "why"})
+    dialog = page.get_by_role("dialog")
+    page.locator(".gallery figure").first.click()
+    captions = [f"{HOSTILE} {one['probability']} from these alone" for one in LAYERS]
+    expect(dialog.locator("figcaption")).to_have_text(["image 40×20", *captions])
+    page.keyboard.press("ArrowRight")
+    expect(dialog).to_contain_text("not one of ours")
+    assert dialog.locator(".frame").bounding_box()["width"] > 500
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Open sample 2")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(dialog.locator("h2")).to_have_text("Sample 2 of 2")
+    page.reload()
+    expect(dialog.locator("h2")).to_have_text("Sample 2 of 2")
+
+
+@pytest.mark.slow
+def test_turning_the_order_returns_to_the_first_page(visit, runs):
+    page = visit(runs, view="samples", run="kept", **{"samples.page": 1})
+    page.get_by_label("Lowest first").check()
+    expect(losses(page)).to_have_text([str(loss) for loss in range(48)])
+
+
+def first_page(folder):
+    return samples.page(ApiRequest(RunRegistry(folder), [("run", "run"), ("name", "val")]))
+
+
+TRUE = [0, 1, 1]
+GUESSED = [0, 1, 0]
+TRUE_NAMES = ["cat", "dog", "dog"]
+GUESSED_NAMES = ["cat", "dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "wrong"),
+    [
+        ({"label_name": TRUE_NAMES, "label": TRUE, "prediction": GUESSED}, "prediction"),
+        ({"label": TRUE, "label_name": TRUE_NAMES, "predicted": GUESSED_NAMES}, "predicted"),
+        (
+            {"target_length": [7, 8, 9], "y_true": TRUE, "pred_ok": [1, 1, 0], "y_hat": GUESSED},
+            "y_hat",
+        ),
+        ({"coarse_label": [5, 5, 5], "fine_label": TRUE, "fine_pred": GUESSED}, "fine_pred"),
+        ({"category": [4, 5, 6], "labels": [False, True, True], "preds": GUESSED}, "preds"),
+        ({"label_name": TRUE_NAMES, "prediction": GUESSED}, None),
+        ({"label": TRUE_NAMES, "prediction": ["0", "1", "0"]}, None),
+    ],
+)
+def test_a_prediction_is_compared_only_with_a_label_of_its_own_kind(tmp_path, fields, wrong):
+    with vitals.start(dir=tmp_path, name="run", system=False) as run:
+        run.log_samples("val", fields)
+    assert [row["wrong"] for row in first_page(tmp_path)["rows"]] == [None, None, wrong]
+
+
+@pytest.mark.parametrize(
+    ("k", "has_epochs", "step"), [(50, 0, "all"), (300, 0, "all"), (50, 1, "6")]
+)
+def test_the_worst_of_several_steps_open_as_one_set(tmp_path, k, has_epochs, step):
+    losses = np.random.default_rng(0).random((7, 64))
+    with vitals.start(dir=tmp_path, name="run", system=False) as run:
+        for at, loss in enumerate(losses):
+            run.log_samples("val", loss=loss, step=at, keep=vitals.samples.Worst(k))
+            if has_epochs:
+                run.end_epoch()
+    found = first_page(tmp_path)
+    assert (found["chosen"]["step"], found["count"]) == (step, k)

@@ -8,14 +8,19 @@ import numpy as np
 
 from tensorvitals.core.errors import UsageError
 from tensorvitals.core.metric_roles import is_loss
+from tensorvitals.core.records import WORST_OF_STEPS
 from tensorvitals.samples import Samples
+from tensorvitals.store import RunSource
 
 NONE_LOGGED = (
     'has no samples. Keep some with run.log_samples("val", image=x, label=y, loss=losses).'
 )
 _FEW = 8
-_LABEL = re.compile(r"label|target|class|categor|^y$", re.IGNORECASE)
-_PREDICTION = re.compile(r"pred|guess|^y_hat$", re.IGNORECASE)
+# The words that end the name of a label or a prediction, the surest first.
+_LABELS = ("label", "target", "truth", "gt", "true", "actual", "gold", "y", "class", "category")
+_PREDICTIONS = ("prediction", "pred", "predicted", "predict", "guess", "hat", "yhat", "ypred")
+# These say only how the class is written.
+_FORMS = ("id", "idx", "index", "name", "str", "text", "value")
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,53 @@ class FieldRoles:
     categories: list[str]
     loss: str | None
     label: str | None
-    prediction: str | None
+    prediction: str | None  # only one that can be compared with the label
 
 
 def guess_fields(samples: Samples) -> FieldRoles:
     numbers = [field for field, kind in samples.schema.items() if is_number(kind)]
     categories = list(samples.category_fields)
-    predictions = [field for field in categories if _PREDICTION.search(field)]
-    labels = (f for f in categories if _LABEL.search(f) and f not in predictions)
-    loss = next(filter(is_loss, numbers), None)
-    return FieldRoles(numbers, categories, loss, next(labels, None), next(iter(predictions), None))
+    predictions = _named(categories, _PREDICTIONS)
+    labels = {f: rest for f, rest in _named(categories, _LABELS).items() if f not in predictions}
+    pairs = [
+        (label, prediction)
+        for label, of_label in labels.items()
+        for prediction, of_prediction in predictions.items()
+        if (of_label <= of_prediction or of_prediction <= of_label)
+        and _are_comparable(samples, label, prediction)
+    ]
+    # "coarse_pred" goes with "coarse_label", and not with "label".
+    pairs.sort(key=lambda pair: labels[pair[0]] != predictions[pair[1]])
+    label, prediction = pairs[0] if pairs else (next(iter(labels), None), None)
+    return FieldRoles(numbers, categories, next(filter(is_loss, numbers), None), label, prediction)
+
+
+def _named(fields: list[str], role: tuple[str, ...]) -> dict[str, set[str]]:
+    """Return the fields whose names give them a role, the surest first, with their other words.
+
+    "pred_class_id" and "coarse_pred" are predictions, but "pred_correct" and "pred_length" are not.
+    """
+    general = {*_LABELS, *_PREDICTIONS, *_FORMS, "ground"}
+    found = []
+    for field in fields:
+        spelled = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", field)
+        words = [
+            w.lower() if w.lower() in general else w.lower().removesuffix("s") for w in spelled
+        ]
+        rest = set(words) - general
+        places = [role.index(word) for word in words if word in role]
+        if places and words[-1] in general and rest.isdisjoint({"is", "has", "num", "n"}):
+            found.append(((len(rest), min(places), len(words)), field, rest))
+    return {field: rest for _, field, rest in sorted(found, key=lambda one: one[0])}
+
+
+def _are_comparable(samples: Samples, a: str, b: str) -> bool:
+    """Return whether both fields hold numbers, or both hold texts and share one."""
+    kinds = samples.schema[a], samples.schema[b]
+    if "string" not in kinds:
+        return True
+    shared = samples.categories(a).keys() & samples.categories(b).keys()
+    return kinds[0] == kinds[1] and bool(shared - {None})
 
 
 def is_number(kind: object) -> bool:
@@ -46,12 +88,16 @@ def steps_of(samples: Samples) -> list[int]:
     return list(np.unique(samples.column("step")).tolist()) if len(samples) else []
 
 
-def has_few_per_step(samples: Samples, steps: list[int]) -> bool:
-    """Return whether samples are spread over many steps, so that the last alone says little.
+def spans_steps(reader: RunSource, name: str, samples: Samples) -> bool:
+    """Return whether a set is spread over its steps, so that the last alone says little.
 
     That is the case for the worst samples of a training epoch.
     """
-    return len(steps) > _FEW and len(samples) < _FEW * len(steps)
+    if any(event["name"] == name for event in reader.events(WORST_OF_STEPS)):
+        return True
+    counts = np.unique(samples.column("step"), return_counts=True)[1] if len(samples) else []
+    is_uneven = len(set(counts[:-1])) > 1
+    return (len(counts) > _FEW or is_uneven) and len(samples) < _FEW * len(counts)
 
 
 def parse_value(samples: Samples, field: str, text: str) -> Any:

@@ -25,7 +25,7 @@ def samples(
         str | None,
         typer.Option(
             help="Steps such as 500, 0-99 or all. By default the last step with samples, or all "
-            "steps if each has only a few."
+            "steps if the worst were chosen over several, or each has only a few."
         ),
     ] = None,
     where: Annotated[
@@ -68,11 +68,11 @@ def samples(
 
     conditions = list(map(_condition, where or ()))
     found, chosen = _open(path, name, steps, any(field == "step" for field, *_ in conditions))
+    usual = guess_fields(chosen)
     for field, sign, text in conditions:
         chosen = chosen.where((field, sign, parse_value(chosen, field, text)))
     lists_rows = bool(worst) or not (by or confusion)
     if not (worst or by or confusion):
-        usual = guess_fields(chosen)
         worst = usual.loss
         by = usual.label
         confusion = (usual.label, usual.prediction) if usual.label and usual.prediction else None
@@ -96,8 +96,9 @@ def samples(
 def _open(
     path: Path, name: str | None, steps: str | None, filters_steps: bool
 ) -> tuple[dict[str, Any], "Samples"]:
-    from tensorvitals.analysis.recording import load
-    from tensorvitals.analysis.sample_choice import NONE_LOGGED, has_few_per_step, steps_of
+    from tensorvitals.analysis.open_path import open_reader
+    from tensorvitals.analysis.recording import Recording
+    from tensorvitals.analysis.sample_choice import NONE_LOGGED, spans_steps, steps_of
     from tensorvitals.samples import manifest, reading
 
     if (path / manifest.NAME).is_file():
@@ -105,13 +106,14 @@ def _open(
             raise UsageError(f"{path} is one store. --name and --steps are for a run; try --where.")
         about = {"name": path.absolute().name, "names": [], "steps": [], "steps_logged": 0}
         return about, reading.load(path)
-    recording = load(path)
+    reader = open_reader(path)
+    recording = Recording(reader)
     if not (names := recording.sample_names):
         raise UsageError(f"{recording.path} {NONE_LOGGED}")
     name = names[0] if name is None else name
     chosen = recording.samples(name)
     logged = steps_of(chosen)
-    usual = "all" if filters_steps or has_few_per_step(chosen, logged) else None
+    usual = "all" if filters_steps or spans_steps(reader, name, chosen) else None
     shown = _steps_among(logged, steps or usual)
     if shown != logged:
         chosen = chosen.where(("step", "in", shown))

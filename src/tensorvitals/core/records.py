@@ -32,6 +32,7 @@ EXTRA_READ = "extra_read"  # the kind of the fact that a rank read layers outsid
 SAMPLED_LAYERS = "layers, weights and updates"  # the name in the coverage of what the period omits
 FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is compared
 RECOVERY = "recovery"  # the kind of the facts and findings that tell what a recovery did
+WORST_OF_STEPS = "worst_of_steps"  # an event: one choice of the worst samples spans steps
 OBJECTIVE_PART = "objective_part"  # the kind of the fact that gives a loss series' "module"
 WORKLOAD = "workload"  # the kind of the fact with a step's "samples", "tokens" and "flops"
 RESTARTING_ACTIONS = ("restore", "lower_rate", "accept")  # they outdate the baselines of rules

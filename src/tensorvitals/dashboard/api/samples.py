@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,19 +16,31 @@ from tensorvitals.samples import Samples
 _PAGE = 48
 _MAX_CATEGORIES = 200
 _MAX_STEPS = 500
-_MAX_PICTURES = 4
 _MAX_BOXES = 2000
-_MAX_CHARACTERS = 400
-_LONGEST_SIDE = 448
 _SHORTEST_SIDE = 5
+
+
+class _Limits(NamedTuple):
+    """How much of a sample is shown."""
+
+    pictures: int
+    side: int
+    characters: int
+    elements: int  # of an array that is written out
+
+
+_TILE = _Limits(pictures=4, side=448, characters=400, elements=64)
+_WHOLE = _Limits(pictures=16, side=1600, characters=50_000, elements=4096)
 
 
 @dataclass(frozen=True)
 class _OpenedSamples:
-    """A sample store and its steps, cached between pages."""
+    """A sample store and what is known of it as a whole, cached between pages."""
 
     samples: Samples
     steps: list[int]
+    spans_steps: bool
+    fields: sample_choice.FieldRoles
 
 
 _OPENED: ResponseCache[_OpenedSamples] = ResponseCache(8)
@@ -40,11 +52,28 @@ def names(request: ApiRequest) -> list[str]:
 
 def page(request: ApiRequest) -> dict[str, Any]:
     """Return one page. A filter or sort key that these samples do not have is ignored."""
-    opened = _OPENED.get(request, request.text("name"), lambda: _open(request))
+    samples, about = _choose(request)
+    number = min(max(request.integer("page", 0), 0), max(len(samples) - 1, 0) // _PAGE)
+    rows = [_shown(row, about["fields"], _TILE) for row in samples.page(number, _PAGE)]
+    return about | {"page": number, "page_size": _PAGE, "rows": rows}
+
+
+def one(request: ApiRequest) -> dict[str, Any] | None:
+    """Return the sample at a `position` among all pages, large. `stamp` is that of its page."""
+    samples, about = _choose(request)
+    position = request.integer("position")
+    return (
+        _shown(samples[position], about["fields"], _WHOLE) if 0 <= position < len(samples) else None
+    )
+
+
+def _choose(request: ApiRequest) -> tuple[Samples, dict[str, Any]]:
+    """Return the filtered and sorted samples, and what the controls show."""
+    stamp, opened = _OPENED.stamped(request, request.text("name"), lambda: _open(request))
     samples = opened.samples
-    fields = sample_choice.guess_fields(opened.samples)
+    fields = opened.fields
     steps = [str(step) for step in opened.steps[::-1]]
-    shows_all = not steps or sample_choice.has_few_per_step(samples, opened.steps)
+    shows_all = not steps or opened.spans_steps
     step = _among(request, "step", ["all", *steps], "all" if shows_all else steps[0])
     by = _among(request, "by", ["", *fields.categories], fields.label or "")
     sort = _among(request, "sort", ["", *fields.numbers], fields.loss or "")
@@ -58,49 +87,58 @@ def page(request: ApiRequest) -> dict[str, Any]:
         samples = samples.where((by, "==", values[category]))
     if sort:
         samples = samples.sort(sort, descending=not request.integer("lowest", 0))
-    count = len(samples)
-    number = min(max(request.integer("page", 0), 0), max(count - 1, 0) // _PAGE)
     commonest = set(sorted(values, key=lambda key: -counts[values[key]])[:_MAX_CATEGORIES])
-    return {
+    return samples, {
+        "stamp": stamp,
         "fields": fields,
         "steps": list(dict.fromkeys([*steps[:_MAX_STEPS], step, "all"])),
-        "chosen": {"step": step, "by": by, "sort": sort, "category": category, "page": number},
+        "chosen": {"step": step, "by": by, "sort": sort, "category": category},
         "categories": [
             {"key": key, "name": str(value), "count": counts[value]}
             for key, value in values.items()
             if key in commonest or key == category
         ],
         "category_count": len(counts),
-        "count": count,
-        "page_size": _PAGE,
-        "rows": [_shown(row) for row in samples.page(number, _PAGE)],
+        "count": len(samples),
     }
 
 
 def _open(request: ApiRequest) -> _OpenedSamples:
-    samples = request.reader().samples(request.text("name"))
-    return _OpenedSamples(samples, sample_choice.steps_of(samples))
+    name = request.text("name")
+    samples = request.reader().samples(name)
+    spans_steps = sample_choice.spans_steps(request.reader(), name, samples)
+    fields = sample_choice.guess_fields(samples)
+    return _OpenedSamples(samples, sample_choice.steps_of(samples), spans_steps, fields)
 
 
 def _among(request: ApiRequest, key: str, choices: list[str], default: str) -> str:
     return given if (given := request.text(key, default)) in choices else default
 
 
-def _shown(row: dict[str, Any]) -> dict[str, Any]:
+def _shown(
+    row: dict[str, Any], fields: sample_choice.FieldRoles, limits: _Limits
+) -> dict[str, Any]:
     explanation = _explanation(row.get("explanation"))
     pictures: list[dict[str, Any]] = []
     values = {}
     for field, value in row.items():
-        if len(pictures) < _MAX_PICTURES and (pixels := _pixels(value)) is not None:
+        if len(pictures) < limits.pictures and (pixels := _pixels(value)) is not None:
             height, width, _ = pixels.shape
-            source = data_url(pixels, _LONGEST_SIDE)
+            source = data_url(pixels, limits.side)
             pictures.append({"field": field, "source": source, "width": width, "height": height})
         elif field != "explanation" or explanation is None:
-            is_short = isinstance(value, np.ndarray) and value.size <= 64
+            is_short = isinstance(value, np.ndarray) and value.size <= limits.elements
             value = str(value.tolist()) if is_short else value
-            values[field] = sample_choice.summarize_value(value, _MAX_CHARACTERS)
-    # A list, since JavaScript would put fields that are named by numbers first.
-    return {"pictures": pictures, "values": list(values.items()), "explanation": explanation}
+            values[field] = sample_choice.summarize_value(value, limits.characters)
+    pair = [row.get(field or "") for field in (fields.label, fields.prediction)]
+    is_wrong = fields.prediction and None not in pair and pair[0] != pair[1]
+    return {
+        "pictures": pictures,
+        # A list, since JavaScript would put fields that are named by numbers first.
+        "values": list(values.items()),
+        "wrong": fields.prediction if is_wrong else None,
+        "explanation": explanation,
+    }
 
 
 def _pixels(value: Any) -> Any:
@@ -136,4 +174,4 @@ def _explanation(text: Any) -> dict[str, Any] | None:
         return None
 
 
-ROUTES: dict[str, Route] = {"samples/names": names, "samples/page": page}
+ROUTES: dict[str, Route] = {"samples/names": names, "samples/page": page, "samples/one": one}

@@ -47,10 +47,11 @@ export function setOptions(select, pairs, value) {
   select.value = value;
 }
 
-/** @param {string} label @param {string} key */
-export function toggle(label, key) {
-  /** @type {HTMLInputElement} */
-  const box = h("input", { type: "checkbox", onchange: () => state.set({ [key]: +box.checked }) });
+/** @param {string} label @param {string} key @param {state.Values} [alsoSet] */
+export function toggle(label, key, alsoSet = {}) {
+  /** @returns {void} */
+  const onchange = () => state.set({ [key]: +box.checked, ...alsoSet });
+  const box = h("input", { type: "checkbox", onchange });
   return {
     element: h("label", { class: "control" }, box, label),
     sync(fallback = false) {

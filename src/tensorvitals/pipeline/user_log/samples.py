@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorvitals.core.errors import UsageError
+from tensorvitals.core.records import WORST_OF_STEPS
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.pipeline.user_log.sample_fields import batch_of
 from tensorvitals.samples.batch import Batch
@@ -59,6 +60,12 @@ class SampleLogger:
             kept.schema = batch.schema
             final = kept.add(with_step_and_rank(batch, step, dispatcher.rank), choice, step, epoch)
             dispatcher.writer.add_samples(name, step, final, kept.provisional)
+            if (
+                isinstance(choice, Worst)
+                and choice.per == "epoch"
+                and kept.begins_span(step, epoch)
+            ):
+                dispatcher.writer.add_event(WORST_OF_STEPS, {"name": name, "step": step})
 
 
 class _RetainedSamples:
@@ -70,7 +77,18 @@ class _RetainedSamples:
             None  # replaced only when the rows change
         )
         self._random = random
+        self._latest: tuple[int, int] | None = None  # step and epoch
+        self._has_span = False
         self._open: dict[tuple[Worst, int], TopK] = {}  # by their step or epoch
+
+    def begins_span(self, step: int, epoch: int) -> bool:
+        """Return True once: when an epoch first gets rows in a second step."""
+        before = self._latest
+        self._latest = step, epoch
+        if self._has_span or before is None or before[0] == step or before[1] != epoch:
+            return False
+        self._has_span = True
+        return True
 
     def add(self, batch: Batch, keep: Worst | float, step: int, epoch: int) -> list[Batch]:
         """Add a batch, and return the rows that have become final."""

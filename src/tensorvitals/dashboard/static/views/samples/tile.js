@@ -2,6 +2,7 @@
 
 import { h, svg } from "../../dom.js";
 import * as format from "../../format.js";
+import * as state from "../../state.js";
 
 /**
  * @typedef {{probability: number, boxes: number[][]}} Layer
@@ -9,45 +10,53 @@ import * as format from "../../format.js";
  * @typedef {object} Row
  * @property {Picture[]} pictures
  * @property {[string, unknown][]} values
+ * @property {string?} wrong The prediction's field, if it differs from the label.
  * @property {{name: string, mode: string, layers: Layer[], reason: string?}?} explanation
  */
 
 let masks = 0;
 
-/**
- * @param {Row} row
- * @param {{label: string?, prediction: string?, sort: string, layer: string}} shown
- */
-export function tile({ pictures, values, explanation }, { label, prediction, sort, layer }) {
+/** @param {Row} row @param {number} position Among all pages. @param {{sort: string, layer: string}} shown */
+export function tile(row, position, { sort, layer }) {
+  const { pictures, explanation } = row;
   const layers = layer === "none" ? [] : (explanation?.layers ?? []);
   const drawn = layers[Number(layer)] ?? layers.at(-1);
-  const byField = new Map(values);
-  const isWrong = label && prediction && byField.get(label) !== byField.get(prediction);
-  const facts = values
-    .filter(([field]) => field !== "step" && field !== "rank")
+  const link = {
+    class: "open",
+    href: state.link({ "samples.open": position }),
+    "aria-label": `Open sample ${position + 1}`,
+    "data-key": `sample ${position}`,
+  };
+  return h(
+    "figure",
+    { class: "card" },
+    pictures.map((one, at) => frame(one, at ? undefined : drawn)),
+    explanation && verdict(explanation, drawn),
+    facts(row, sort, ["step", "rank"]),
+    h("a", link),
+  );
+}
+
+/** @param {Picture} picture @param {Layer} [layer] */
+export function frame(picture, layer) {
+  const { source, field, width } = picture;
+  const image = h("img", { src: source, alt: field, class: width < 100 && "coarse" });
+  return h("div", { class: "frame" }, image, layer && overlay(picture, layer));
+}
+
+/** @param {Row} row @param {string} sort @param {string[]} without */
+export function facts({ values, wrong }, sort, without) {
+  const lines = values
+    .filter(([field]) => !without.includes(field))
     .map(([field, value]) =>
       h(
         "div",
-        { class: field === prediction && isWrong ? "wrong" : field === sort && "sorted" },
+        { class: field === wrong ? "wrong" : field === sort && "sorted" },
         h("dt", {}, field),
         h("dd", {}, typeof value === "number" && value % 1 ? format.number(value) : text(value)),
       ),
     );
-  const frames = pictures.map((one, at) =>
-    h(
-      "div",
-      { class: "frame" },
-      h("img", { src: one.source, alt: one.field, class: one.width < 100 && "coarse" }),
-      at === 0 && drawn && overlay(one, drawn),
-    ),
-  );
-  return h(
-    "figure",
-    { class: "card", title: `step ${byField.get("step")}, rank ${byField.get("rank")}` },
-    frames,
-    explanation && verdict(explanation, drawn),
-    h("dl", {}, facts),
-  );
+  return h("dl", {}, lines);
 }
 
 /** @param {unknown} value */
@@ -56,7 +65,7 @@ function text(value) {
 }
 
 /** @param {NonNullable<Row["explanation"]>} explanation @param {Layer} [drawn] */
-function verdict({ name, mode, reason }, drawn) {
+export function verdict({ name, mode, reason }, drawn) {
   const how = mode === "remove" ? "without these" : "from these alone";
   const caption = reason ?? (drawn && `${format.number(drawn.probability, 2)} ${how}`);
   return h("figcaption", {}, h("b", {}, name), caption && ` ${caption}`);
