@@ -74,7 +74,12 @@ def test_the_evidence_is_the_tensor_that_went_wrong(demo):
 def test_the_table_sorts_filters_and_shows_only_settings_that_differ(visit, sweep):
     page = visit(sweep, view="runs")
     expect(names(page)).to_have_text(["best", "wild", "slow"])
-    assert page.locator("th").all_inner_texts()[-3:] == ["started", "lr", "model.depth"]
+    assert page.locator("th").all_inner_texts()[-4:] == [
+        "lr",
+        "model.depth",
+        "last step",
+        "started",
+    ]
     page.get_by_role("link", name="last loss").click()
     expect(names(page)).to_have_text(["best", "slow", "wild"])
     page.keyboard.press("Enter")
@@ -84,12 +89,13 @@ def test_the_table_sorts_filters_and_shows_only_settings_that_differ(visit, swee
     expect(names(page)).to_have_text(["wild", "slow"])
     page.reload()
     expect(names(page)).to_have_text(["wild", "slow"])
-    expect(page.locator("th").last).to_have_text("lr")
+    expect(page.locator("th").nth(-3)).to_have_text("lr")
 
 
 @pytest.mark.slow
 def test_ticked_runs_are_overlaid_in_their_own_colours(visit, sweep):
     page = visit(sweep, view="runs")
+    page.get_by_label("Overlay best").check()
     page.get_by_label("Overlay wild").check()
     expect(page.locator(".chip .name")).to_have_text(["best", "wild"])
     page.keyboard.press("2")
@@ -158,6 +164,7 @@ def test_a_damaged_run_is_not_passed_off_as_empty_and_leaves_the_others_shown(vi
     page = visit(sweep, view="metrics", run="wild", metric="^loss$")
     expect(page.locator("main .notice")).to_contain_text("In what can be read")
     page.keyboard.press("1")
+    page.get_by_label("Overlay wild").check()
     page.get_by_label("Overlay best").check()
     page.keyboard.press("4")
     expect(page.locator(".curve-line")).to_have_count(1)

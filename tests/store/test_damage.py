@@ -235,6 +235,7 @@ def questions():
         ("media/at", {"name": "picture", "kind": "image", "rank": 1}),
         ("metrics/csv", {"name": "loss"}),
         *(("samples/page", {"name": name}) for name in ("val", "explanations")),
+        ("samples/one", {"name": "val", "position": 0}),
         ("tensors/about", tensor),
         ("tensors/plane", tensor | {"at": "0,0", "rows": 0, "columns": 1}),
     ]
@@ -370,7 +371,7 @@ def test_newer_format_is_refused_by_the_dashboard(run, ask):
     )
     try:
         for route, parameters in questions():
-            if route not in ("runs/names", "runs/pulse"):
+            if route not in ("runs/names", "runs/pulse", "runs/scores"):
                 assert re.search(REFUSAL, ask(route, parameters)[1]), route
     finally:
         (run / "manifest.json").write_text(intact)

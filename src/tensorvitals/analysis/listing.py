@@ -10,6 +10,7 @@ from tensorvitals.analysis.importers import search
 from tensorvitals.analysis.importers.reader import reader_of
 from tensorvitals.analysis.losses import last_training_loss
 from tensorvitals.core.errors import ReadError
+from tensorvitals.core.utils import console
 from tensorvitals.store import RunReader, RunSource
 from tensorvitals.store.read import catalog
 
@@ -48,22 +49,26 @@ class RunEntry:
         return reader_of(self.log, warn=warn) if self.log else RunReader(self.path, warn=warn)
 
 
-def find_entries(folder: Path) -> list[RunEntry]:
-    """Return other tools' logs and then tensorvitals runs, each group oldest first."""
+def find_entries(folder: Path) -> tuple[list[RunEntry], str | None]:
+    """Return other tools' logs and then tensorvitals runs, each group oldest first.
+
+    The second value is a sentence on the folders that were not searched, if there are any.
+    """
 
     def name(path: Path) -> str:
         return path.absolute().name if path == folder else path.relative_to(folder).as_posix()
 
     logs = search.logs_in(folder)
-    runs = [] if logs and not folder.is_dir() else catalog.list_runs(folder)
-    return [
-        *(RunEntry(name(log.path), log.path, log) for log in logs),
-        *(RunEntry(name(run), run) for run in runs),
-    ]
+    runs, unsearched = ([], None) if logs and not folder.is_dir() else catalog.find_runs(folder)
+    entries = [RunEntry(name(log.path), log.path, log) for log in logs]
+    return entries + [RunEntry(name(run), run) for run in runs], unsearched
 
 
 def list_runs(folder: Path) -> list[RunSummary]:
-    return [summarize(entry, entry.open) for entry in find_entries(folder)]
+    entries, unsearched = find_entries(folder)
+    if unsearched:
+        console.info(unsearched)
+    return [summarize(entry, entry.open) for entry in entries]
 
 
 def summarize(entry: RunEntry, open_run: Callable[[], RunSource]) -> RunSummary:

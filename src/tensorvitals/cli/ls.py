@@ -19,7 +19,7 @@ def ls(
     dir: Annotated[Path, typer.Argument(help="A folder of runs or logs.")] = Path("vitals"),
     as_json: AsJson = False,
 ) -> None:
-    """List the runs in a folder, the latest last.
+    """List the runs in a folder and its subfolders, the latest last.
 
     Shows each run's state, start time, last step, last loss and number of alarms. Other tools' logs
     come first, with their format in place of a state.

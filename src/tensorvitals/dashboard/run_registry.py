@@ -31,6 +31,7 @@ class RunRegistry:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
+        self.unsearched: str | None = None  # says which folders the last search left out
         self._entries: dict[str, RunEntry] = {}
         self._ever_listed: set[str] = set()
         self._logs: LRUCache[str, RunSource] = LRUCache(_LOGS_TO_KEEP)
@@ -41,11 +42,16 @@ class RunRegistry:
         """Search the folder again, and return its runs."""
         # A folder that was deleted as a whole is empty, unlike one that was never there.
         is_deleted = self._ever_listed and not any(e.exists() for e in self._entries.values())
-        listed = [] if is_deleted and not self.folder.exists() else find_entries(self.folder)
+        is_gone = is_deleted and not self.folder.exists()
+        listed, self.unsearched = ([], None) if is_gone else find_entries(self.folder)
         found = (_named_in_unicode(self._stop_at_outside_link(one)) for one in listed)
         self._entries = {entry.name: entry for entry in found}
         self._ever_listed.update(self._entries)
         return list(self._entries.values())
+
+    def names(self) -> list[str]:
+        """Return the runs that the last search found, or search if there was none."""
+        return list(self._entries) or [entry.name for entry in self.entries()]
 
     def stamp(self, name: str) -> str:
         """Return a string that changes whenever any of the run's files changes."""

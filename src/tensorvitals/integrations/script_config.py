@@ -8,16 +8,16 @@ from torch.optim import Optimizer
 
 from tensorvitals.core.secrets.redact import redact_command
 from tensorvitals.core.secrets.shapes import MASK
-from tensorvitals.core.utils import caller_locals, strict_json
+from tensorvitals.core.utils import caller_locals
 from tensorvitals.pipeline.user_log.config import as_config
-from tensorvitals.store.write.job_identity import parse_arguments
+from tensorvitals.store.write.job_identity import command_settings
 
 _PLAIN = (str, int, float, type(None))
 
 
 def describe_script(optimizers: list[Optimizer]) -> dict[str, Any]:
     """Return the arguments by name, and the optimizers' settings under "optimizer_settings"."""
-    config = _parsed_by_script() or _command_line()
+    config = _parsed_by_script() or command_settings(redact_command(sys.argv))
     if settings := [_settings(optimizer) for optimizer in optimizers]:
         numbered = {str(index): one for index, one in enumerate(settings)}
         config["optimizer_settings"] = numbered if len(settings) > 1 else settings[0]
@@ -40,15 +40,6 @@ def _parsed_by_script() -> dict[str, Any]:
     }
 
 
-def _command_line() -> dict[str, Any]:
-    positional, options = parse_arguments(redact_command(sys.argv)[1:])
-    config: dict[str, Any] = {"arguments": positional} if positional else {}
-    for name, texts in options.items():
-        values = [_typed(text) for text in texts] or [True]
-        config[name] = values if len(values) > 1 else values[0]
-    return config
-
-
 def _settings(optimizer: Optimizer) -> dict[str, Any]:
     """Return each setting, as a list where the groups differ. The rate is the unscheduled one."""
     groups = [
@@ -66,11 +57,3 @@ def _settings(optimizer: Optimizer) -> dict[str, Any]:
 
 def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _typed(text: str) -> Any:
-    try:
-        value = strict_json.loads(text)
-    except ValueError:
-        return text
-    return value if isinstance(value, _PLAIN) else text

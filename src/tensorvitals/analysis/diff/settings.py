@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorvitals.analysis.diff.result import Setting
 from tensorvitals.store.format.jsonl import Document
+from tensorvitals.store.write.job_identity import command_settings
 
 _SECTIONS = ("config", "optimizer", "dtype", "world_size", "command", "git", "versions", "watch")
 
@@ -24,6 +25,15 @@ def differing_settings(a: Document, b: Document) -> list[Setting]:
         # NaN is unequal to itself, but its text is not.
         found += [Setting(n, p, q) for n, p, q in values if p != q and _text(p) != _text(q)]
     return found
+
+
+def flat_config(manifest: Document) -> dict[str, Any]:
+    """Return a run's config by dotted names. If it has none, use its options and optimizers."""
+    config = manifest["config"]
+    if not config:
+        optimizer = _sections(manifest)["optimizer"] or {}
+        config = command_settings(manifest.get("command") or ()) | {"optimizer_settings": optimizer}
+    return dict(pair for key in config for pair in flatten(key, config[key]))
 
 
 def parameter_dtypes(manifest: Document) -> dict[str, str]:

@@ -1,11 +1,14 @@
-"""The list of runs, and whether those on screen have changed."""
+"""The list of runs, their scores, and whether those on screen have changed."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 from tensorvitals.analysis.listing import RunEntry, RunSummary, summarize
+from tensorvitals.analysis.scores import RunScores, scores_of
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.findings import ranked
+from tensorvitals.core.metric_roles import direction, is_validation, validation_metric
 from tensorvitals.dashboard.cache import ResponseCache
 from tensorvitals.dashboard.request import ApiRequest, Route
 from tensorvitals.dashboard.run_registry import DeletedRunError
@@ -15,6 +18,7 @@ Row = dict[str, Any]
 
 _MAX_ALARMS = 100
 _ROWS: ResponseCache[Row] = ResponseCache(20_000)
+_SCORES: ResponseCache[RunScores] = ResponseCache(10**6, size=lambda one: len(one.by_metric) + 1)
 
 
 def names(request: ApiRequest) -> Row:
@@ -25,6 +29,36 @@ def names(request: ApiRequest) -> Row:
 
 def table(request: ApiRequest) -> list[Row]:
     return [_row(request.about(e.name), e) for e in reversed(request.registry.entries())]
+
+
+def scores(request: ApiRequest) -> Row:
+    """Return each run's measure of progress, and the scores of those measures and of `metric`."""
+    found = {}
+    for name in request.registry.names():
+        with suppress(Exception):  # its row in the table says what is wrong
+            found[name] = request.about(name).answer(_scores)
+    measures = dict(one.measure for one in found.values() if one.measure)
+    metrics = sorted({metric for one in found.values() for metric in one.by_metric})
+    wanted = {*measures, *request.texts("metric")}
+    return {
+        "signs": {metric: measures.get(metric) or direction(metric) for metric in metrics},
+        "validation": [m for m in metrics if is_validation(m) or validation_metric([m])],
+        "measures": [
+            (name, one.measure.name, one.is_training_loss)
+            for name, one in reversed(found.items())
+            if one.measure
+        ],
+        "values": [
+            (name, metric, *map(list, one.by_metric[metric]))
+            for name, one in found.items()
+            for metric in sorted(wanted & one.by_metric.keys())
+        ],
+        "unsearched": request.registry.unsearched,
+    }
+
+
+def _scores(request: ApiRequest) -> RunScores:
+    return _SCORES.get(request, None, lambda: scores_of(request.reader()))
 
 
 def pulse(request: ApiRequest) -> Row:
@@ -60,14 +94,12 @@ def _alarms(reader: RunSource) -> list[Row]:
 
 
 def _row(request: ApiRequest, entry: RunEntry) -> Row:
-    from tensorvitals.analysis.diff.settings import flatten
+    from tensorvitals.analysis.diff.settings import flat_config
 
     def read() -> Row:
         reader = request.reader()
         row = dataclasses.asdict(summarize(entry, lambda: reader))
-        config = reader.manifest()["config"]
-        settings = dict(pair for key in config for pair in flatten(key, config[key]))
-        return row | {"config": settings, "damaged": len(reader.damage)}
+        return row | {"config": flat_config(reader.manifest()), "damaged": len(reader.damage)}
 
     try:
         row = _ROWS.get(request, None, read)
@@ -80,4 +112,9 @@ def _row(request: ApiRequest, entry: RunEntry) -> Row:
         return dataclasses.asdict(summary) | {"config": {}, "damaged": 0}
 
 
-ROUTES: dict[str, Route] = {"runs/names": names, "runs/table": table, "runs/pulse": pulse}
+ROUTES: dict[str, Route] = {
+    "runs/names": names,
+    "runs/table": table,
+    "runs/scores": scores,
+    "runs/pulse": pulse,
+}

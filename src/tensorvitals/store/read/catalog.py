@@ -1,14 +1,58 @@
 """Finds runs in a folder."""
 
+import os
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout, status
 
+_DEPTH = 6  # enough for Hydra's multirun/DATE/TIME/JOB/vitals/RUN
+_MAX_FOLDERS = 20_000  # that are not runs; more are a data set
+_IGNORED = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
+
+
+class Found(NamedTuple):
+    """The runs under a folder, with the latest last, and a sentence on what was not searched."""
+
+    runs: list[Path]
+    unsearched: str | None
+
+
+def find_runs(folder: Path) -> Found:
+    """Search a folder and its subfolders, level by level."""
+    runs = list_runs(folder)
+    known = set(runs)
+    level = [] if folder in known else [f for f in _subfolders(folder) if f not in known]
+    visited = {os.path.realpath(folder)}
+    nested: list[Path] = []
+    depth = 1
+    left = 0
+    while level:
+        below = []
+        for parent in level:
+            # A link may lead to a folder that is listed anyway.
+            if (real := os.path.realpath(parent)) in visited:
+                continue
+            inner = _subfolders(parent)
+            if depth == _DEPTH or len(visited) > _MAX_FOLDERS:
+                left += bool(inner)
+                continue
+            visited.add(real)
+            for one in inner:
+                (nested if layout.is_run(one) else below).append(one)
+        level = below
+        depth += 1
+    reason = f"it stops {_DEPTH} levels down, or after {_MAX_FOLDERS:,} folders"
+    note = f"The search for runs did not go into {left:,} of the folders: {reason}."
+    runs = sorted([*runs, *nested], key=lambda r: (_started(r), r.name)) if nested else runs
+    return Found(runs, f"{note} Give a folder further down to see theirs." if left else None)
+
 
 def list_runs(folder: Path) -> list[Path]:
-    """Return the runs in a folder, with the one started or resumed last at the end."""
+    """Return the runs directly in a folder, with the one started or resumed last at the end."""
     try:
         if layout.is_run(folder):
             return [folder]
@@ -22,6 +66,18 @@ def list_runs(folder: Path) -> list[Path]:
         raise ReadError(f"{folder} is a file. Give the folder of the run instead.") from None
     except OSError as error:
         raise ReadError(f"Cannot read {folder}: {error.strerror}.") from error
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as scan:
+            named = (entry for entry in scan if not _IGNORED.fullmatch(entry.name))
+            # `is_dir` raises at a link that leads to itself.
+            folders = [e for e in named if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]  # noqa: PTH112
+    except OSError:
+        return []
+    folders.sort(key=lambda entry: (entry.is_symlink(), entry.name))
+    return [Path(entry) for entry in folders if not entry.name.endswith(atomic_io.PARTIAL_SUFFIX)]
 
 
 def _started(run: Path) -> float:

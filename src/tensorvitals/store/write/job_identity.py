@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from tensorvitals.core import interrupts
+from tensorvitals.core.utils import strict_json
 from tensorvitals.store.format.jsonl import Document
 from tensorvitals.store.format.layout import NO_LIMIT
 from tensorvitals.store.read.reader import RunReader
@@ -202,6 +203,24 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, list
             values.append(argument.partition("=")[2])
             values = positional
     return positional, options
+
+
+def command_settings(command: Sequence[str]) -> dict[str, Any]:
+    """Return a command's options by name, with numbers as numbers. Mask its secrets first."""
+    positional, options = parse_arguments(command[1:])
+    config: dict[str, Any] = {"arguments": positional} if positional else {}
+    for name, texts in options.items():
+        values = [_typed(text) for text in texts] or [True]
+        config[name] = values if len(values) > 1 else values[0]
+    return config
+
+
+def _typed(text: str) -> Any:
+    try:
+        value = strict_json.loads(text)
+    except ValueError:
+        return text
+    return text if isinstance(value, list | dict) else value
 
 
 def _settings(

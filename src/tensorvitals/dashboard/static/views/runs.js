@@ -1,232 +1,113 @@
-// Every run in the folder, and the settings in which they differ.
+// Every run in the folder, ranked by a metric, and the settings in which they differ.
 
 import { ask, Empty } from "../api.js";
+import { clickEnded } from "../click.js";
 import { search } from "../controls.js";
 import { fill, h, notice } from "../dom.js";
 import * as format from "../format.js";
 import * as state from "../state.js";
-import { runColor } from "../theme.js";
+import { isDark } from "../theme.js";
+import { sweepPlot } from "./runs/plot.js";
+import { ranker } from "./runs/ranking.js";
+import { differingKeys, filtered } from "./runs/settings.js";
+import { table, ticked } from "./runs/table.js";
 
-/**
- * @typedef {object} Run
- * @property {string} name
- * @property {string} state
- * @property {number | null} created
- * @property {number | null} last_step
- * @property {format.Float | null} loss
- * @property {number} alarms
- * @property {number} damaged
- * @property {string | null} problem
- * @property {string | null} imported_from
- * @property {Record<string, unknown>} config
- */
-/** @typedef {{key: string, title: string, value(run: Run): unknown, cell(run: Run): import("../dom.js").Child | import("../dom.js").Child[], isNumber?: boolean}} Column */
-
-const PAGE = 200;
-const MOST_SETTINGS = 24;
 const FRESH_MS = 1000;
-
-/** @type {Column[]} */
-const COLUMNS = [
-  { key: "name", title: "run", value: (run) => run.name, cell: nameCell },
-  { key: "state", title: "state", value: (run) => run.state, cell: stateCell },
-  {
-    key: "alarms",
-    title: "alarms",
-    value: (run) => run.alarms,
-    cell: (run) =>
-      !run.problem && h("span", { class: run.alarms ? "badge error" : "faint" }, run.alarms),
-    isNumber: true,
-  },
-  {
-    key: "loss",
-    title: "last loss",
-    value: (run) => (run.loss === null ? null : Number(run.loss)),
-    cell: (run) => format.number(run.loss),
-    isNumber: true,
-  },
-  {
-    key: "step",
-    title: "last step",
-    value: (run) => run.last_step,
-    cell: (run) => format.count(run.last_step),
-    isNumber: true,
-  },
-  {
-    key: "created",
-    title: "started",
-    value: (run) => run.created,
-    cell: (run) => format.date(run.created),
-  },
-];
+const PATIENCE_MS = 1000;
 
 /** @param {HTMLElement} root */
 export function open(root) {
   const filter = search("Filter by name, state or key=value", "runs");
+  const [rank, plot] = [ranker(), sweepPlot()];
   const actions = h("span", { class: "toolbar push" });
   const tally = h("span", { class: "faint" });
   const card = h("div", { class: "card scrolls" });
-  root.append(h("div", { class: "toolbar" }, filter.element, tally, actions), card);
-  /** @type {Run[]} */
+  const remark = h("p", { class: "faint" });
+  root.append(
+    h("div", { class: "toolbar" }, filter.element, rank.element, tally),
+    plot.element,
+    h("div", { class: "toolbar actions" }, remark, actions),
+    card,
+  );
+  /** @type {import("./runs/types.js").Run[]} */
   let all = [];
+  /** @type {import("./runs/types.js").Scores | undefined} */
+  let scores;
+  /** @type {Promise<void> | null} */
+  let scoring = null;
   let askedAt = Number.NEGATIVE_INFINITY;
-  let drawn = "";
+  let [scored, drawn, problem] = ["", "", ""];
+
+  /** Read the metrics again if a run has changed, or another metric is wanted. */
+  async function score() {
+    const metric = state.get("runs.metric");
+    const wanted = JSON.stringify([all, metric]);
+    if (wanted === scored) return;
+    try {
+      scores = await ask("runs/scores", { metric });
+      scored = wanted;
+      problem = "";
+    } catch (error) {
+      problem = error instanceof Error ? error.message : String(error);
+    }
+  }
+
+  function draw() {
+    const matches = filter.sync();
+    const note = problem || (scores ? scores.unsearched : "Reading the runs' metrics…");
+    // A redraw would take away text that is being selected.
+    const picture = JSON.stringify([all, scored, note, location.hash, isDark()]);
+    if (picture === drawn) return;
+    drawn = picture;
+    const found = filtered(all, state.get("runs") ?? "", matches);
+    const ranking = rank.sync(scores, new Set(found.map((run) => run.name)));
+    const differing = differingKeys(found);
+    const some = found.length < all.length && `${format.count(found.length)} of `;
+    fill(tally, some, format.counted(all.length, "run"));
+    fill(remark, note);
+    fill(actions, chosenActions());
+    plot.draw(found, differing, ranking);
+    fill(
+      card,
+      found.length ? table(found, differing, ranking) : notice("No run matches the filter."),
+    );
+  }
 
   return async () => {
     if (performance.now() - askedAt > FRESH_MS) {
       all = await ask("runs/table");
       askedAt = performance.now();
     }
-    const matches = filter.sync();
-    if (!all.length) {
-      throw new Empty("There are no runs in this folder yet. `tensorvitals demo` makes one.");
+    // Reading every metric of many runs takes long. Then the table is shown first, and can be used.
+    if (!scoring) {
+      scoring = score().then(() => {
+        scoring = null;
+        draw();
+      });
+      await Promise.race([scoring, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+      await clickEnded();
     }
-    // A redraw would take away text that is being selected.
-    const picture = JSON.stringify([all, location.hash, runColor("")]);
-    if (picture === drawn) return;
-    drawn = picture;
-    const found = all.filter((run) => searchable(run).some(matches));
-    fill(
-      tally,
-      `${found.length < all.length ? `${found.length} of ` : ""}${format.counted(all.length, "run")}`,
-    );
-    fill(actions, chosenActions());
-    fill(card, found.length ? table(found) : notice("No run matches the filter."));
+    draw();
+    if (!all.length) {
+      const none = "There are no runs in this folder yet. `tensorvitals demo` makes one.";
+      throw new Empty(`${none} ${scores?.unsearched ?? ""}`);
+    }
   };
 }
 
 function chosenActions() {
-  const chosen = state.all("run").length;
-  if (chosen < 2) return h("span", { class: "faint" }, "Tick several to overlay or compare them.");
+  const runs = ticked();
+  if (runs.length < 2) {
+    return h("span", { class: "faint" }, "Tick several runs to overlay or compare them.");
+  }
+  /** @param {string} view @param {string} text */
+  const button = (view, text) =>
+    h("a", { class: "button", href: state.link({ view }), "data-key": view }, h("span", {}, text));
+  const [a, b] = format.distinctParts(runs.slice(0, 2));
+  const untick = { href: state.link({ run: runs[0], "runs.ticked": null }), "data-key": "untick" };
   return [
-    h("a", { class: "button", href: state.link({ view: "metrics" }) }, `Overlay ${chosen} runs`),
-    h("a", { class: "button", href: state.link({ view: "compare" }) }, "Compare the first two"),
-  ];
-}
-
-/** @param {Run} run */
-function searchable(run) {
-  const settings = Object.entries(run.config).map(
-    ([key, value]) => `${key}=${format.setting(value)}`,
-  );
-  return [run.name, run.imported_from ?? run.state, ...settings];
-}
-
-/** @param {Run[]} found */
-function table(found) {
-  const differing = differingKeys(found);
-  const columns = [...COLUMNS, ...differing.slice(0, MOST_SETTINGS).map(settingColumn)];
-  const by = columns.find(({ key }) => key === state.get("sort"));
-  const isDescending = state.get("order") === "down";
-  const sorted = by
-    ? found.toSorted((a, b) => compare(by.value(a), by.value(b), isDescending))
-    : found;
-  const limit = state.number("rows") ?? PAGE;
-  const headings = columns.map((column) => {
-    const isSorted = column === by;
-    const order = isSorted && !isDescending ? "down" : null;
-    const link = {
-      href: state.link({ sort: column.key, order }),
-      "data-key": `sort ${column.key}`,
-    };
-    return h(
-      "th",
-      {
-        class: column.isNumber && "number",
-        "aria-sort": isSorted && (isDescending ? "descending" : "ascending"),
-      },
-      h("a", link, column.title),
-    );
-  });
-  const rows = sorted.slice(0, limit).map((run) => {
-    const cells = columns.map((one) => h("td", { class: one.isNumber && "number" }, one.cell(run)));
-    if (run.problem)
-      cells.splice(
-        2,
-        cells.length,
-        h("td", { colspan: columns.length - 2, class: "problem" }, run.problem),
-      );
-    return h("tr", {}, h("td", {}, tick(run)), cells);
-  });
-  const more = { href: state.link({ rows: limit + PAGE }), "data-key": "more" };
-  return [
-    h("table", {}, h("thead", {}, h("tr", {}, h("td"), headings)), h("tbody", {}, rows)),
-    sorted.length > limit &&
-      h("p", {}, h("a", more, `Show more of the ${sorted.length - limit} left`)),
-    differing.length > MOST_SETTINGS &&
-      h(
-        "p",
-        { class: "faint" },
-        `${differing.length - MOST_SETTINGS} more settings differ. Filter the runs, or compare two.`,
-      ),
-  ];
-}
-
-/** Among the runs that have a config; those that take most values come first. @param {Run[]} found */
-function differingKeys(found) {
-  const configs = found.map((run) => run.config).filter((config) => Object.keys(config).length);
-  return [...new Set(configs.flatMap(Object.keys))]
-    .map((key) => ({ key, values: new Set(configs.map((one) => JSON.stringify(one[key]))).size }))
-    .filter(({ values }) => values > 1)
-    .sort((a, b) => b.values - a.values)
-    .map(({ key }) => key);
-}
-
-/** @param {string} key @returns {Column} */
-function settingColumn(key) {
-  /** @param {Run} run */
-  const value = (run) => (Object.hasOwn(run.config, key) ? run.config[key] : undefined);
-  return {
-    key: `config.${key}`,
-    title: key,
-    value,
-    cell: (run) =>
-      h(
-        "span",
-        { class: "setting mono", title: format.setting(value(run)) },
-        format.setting(value(run)),
-      ),
-  };
-}
-
-/** What is missing or NaN comes last in either order. @param {unknown} a @param {unknown} b @param {boolean} isDescending */
-function compare(a, b, isDescending) {
-  const [lacksA, lacksB] = [a, b].map(
-    (one) => one === null || one === undefined || Number.isNaN(one),
-  );
-  if (lacksA || lacksB) return Number(lacksA) - Number(lacksB);
-  const order =
-    typeof a === "number" && typeof b === "number"
-      ? a - b
-      : format.setting(a).localeCompare(format.setting(b), "en", { numeric: true });
-  return isDescending ? -order : order;
-}
-
-/** @param {Run} run */
-function tick({ name }) {
-  const chosen = state.all("run");
-  const isChosen = chosen.includes(name);
-  const run = isChosen ? chosen.filter((other) => other !== name) : [...chosen, name];
-  return h("input", {
-    type: "checkbox",
-    checked: isChosen,
-    style: `accent-color:${runColor(name)}`,
-    "aria-label": `Overlay ${name}`,
-    "data-key": `tick ${name}`,
-    onchange: () => state.set({ run, view: "runs" }),
-  });
-}
-
-/** A selection within one run does not apply to another. @param {Run} run */
-function nameCell({ name }) {
-  const href = `#${state.merged({ view: "overview", run: name, theme: state.get("theme") })}`;
-  return h("a", { href, "data-key": `open ${name}` }, name);
-}
-
-/** @param {Run} run */
-function stateCell(run) {
-  return [
-    h("span", { class: `badge ${run.state}` }, run.imported_from ?? run.state),
-    run.damaged > 0 && h("span", { class: "badge warning" }, "damaged"),
+    h("a", untick, "Untick all"),
+    button("metrics", `Overlay ${runs.length} runs`),
+    button("compare", `Compare ${a} with ${b}`),
   ];
 }
