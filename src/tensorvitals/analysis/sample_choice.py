@@ -95,7 +95,9 @@ def spans_steps(reader: RunSource, name: str, samples: Samples) -> bool:
     """
     if any(event["name"] == name for event in reader.events(WORST_OF_STEPS)):
         return True
-    counts = np.unique(samples.column("step"), return_counts=True)[1] if len(samples) else []
+    if not len(samples):
+        return True
+    counts = np.unique(samples.column("step"), return_counts=True)[1]
     is_uneven = len(set(counts[:-1])) > 1
     return (len(counts) > _FEW or is_uneven) and len(samples) < _FEW * len(counts)
 

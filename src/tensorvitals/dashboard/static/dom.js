@@ -5,6 +5,8 @@ import { Empty } from "./api.js";
 /** @typedef {Node | string | number | null | undefined | false} Child */
 /** @typedef {string | number | boolean | null | undefined | ((event: never) => unknown)} Attribute */
 
+const ELIDED_TAIL = 10;
+
 /**
  * An attribute such as `onclick` takes a listener. One that is null or false is left out.
  * @template {keyof HTMLElementTagNameMap} K
@@ -65,6 +67,17 @@ export function notice(reason) {
   const message = reason instanceof Error ? reason.message : String(reason);
   const attributes = isEmpty ? { class: "notice" } : { class: "notice error", role: "alert" };
   return h("p", attributes, withCode(message));
+}
+
+/** Text that is cut in the middle where it does not fit, since names often differ at the end. @param {string} text */
+export function elided(text) {
+  const letters = [...text];
+  const parts = [letters.slice(0, -ELIDED_TAIL), letters.slice(-ELIDED_TAIL)];
+  return h(
+    "span",
+    { class: "elided" },
+    parts.map((part) => h("span", {}, part.join(""))),
+  );
 }
 
 /** Set what is in backticks as code. @param {string} text */

@@ -1,7 +1,7 @@
 // The bar at the top: the views, the chosen runs with their states and alarms, and the theme.
 
 import { isOffline } from "./api.js";
-import { fill, h, svg } from "./dom.js";
+import { elided, fill, h, svg } from "./dom.js";
 import * as format from "./format.js";
 import * as state from "./state.js";
 import { isDark, runStyle, swatch } from "./theme.js";
@@ -86,7 +86,11 @@ function chip({ name, label, pulse, newAlarm, isNew }) {
     "span",
     { class: isFocus ? "chip focus" : "chip", title: name },
     swatch(runStyle(name)),
-    h("a", { class: "name", href: state.link(toFront), "data-key": `focus ${name}` }, label),
+    h(
+      "a",
+      { class: "name", href: state.link(toFront), "aria-label": name, "data-key": `focus ${name}` },
+      elided(label),
+    ),
     pulse && !isPlain && h("span", { class: `badge ${pulse.state}` }, stateText),
     alarm &&
       h(

@@ -31,7 +31,7 @@ def find_runs(folder: Path) -> Found:
     depth = 1
     left = 0
     while level:
-        below = []
+        below: list[Path] = []
         for parent in level:
             # A link may lead to a folder that is listed anyway.
             if (real := os.path.realpath(parent)) in visited:

@@ -17,7 +17,7 @@ const PATIENCE_MS = 1000;
 
 /** @param {HTMLElement} root */
 export function open(root) {
-  const filter = search("Filter by name, state or key=value", "runs");
+  const filter = search("Name, state or key=value", "runs");
   const [rank, plot] = [ranker(), sweepPlot()];
   const actions = h("span", { class: "toolbar push" });
   const tally = h("span", { class: "faint" });

@@ -1,6 +1,6 @@
 // The table of runs, and the ticks that choose among them.
 
-import { h } from "../../dom.js";
+import { elided, h } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
 import { runColor } from "../../theme.js";
@@ -21,7 +21,6 @@ import { compare, settingOf } from "./settings.js";
 
 const PAGE = 200;
 const MOST_SETTINGS = 24;
-const NAME_TAIL = 14;
 
 /** @type {Column[]} */
 const FIRST_COLUMNS = [
@@ -180,16 +179,10 @@ function tick({ name }) {
   });
 }
 
-/** A long name is cut in the middle, since those of a sweep differ at the end. @param {Run} run */
+/** @param {Run} run */
 function nameCell({ name }) {
-  const letters = [...name];
-  const parts = [letters.slice(0, -NAME_TAIL), letters.slice(-NAME_TAIL)];
   const named = { title: name, "aria-label": name, "data-key": `open ${name}` };
-  return h(
-    "a",
-    { class: "run-name", href: linkTo(name), ...named },
-    parts.map((part) => h("span", {}, part.join(""))),
-  );
+  return h("a", { class: "run-name", href: linkTo(name), ...named }, elided(name));
 }
 
 /** @param {Run} run */
