@@ -34,7 +34,7 @@ export function rankingTable() {
   });
   const stepControl = h("label", { class: "control" }, "Step", input);
   const [caption, head, body, more] = [h("p"), h("thead"), h("tbody"), h("p", { class: "faint" })];
-  const table = h("table", { "aria-label": "Layers in order" }, head, body);
+  const table = h("table", { "aria-label": "Sorted layers" }, head, body);
   const ask = asker("layers/ranking");
 
   /** @param {state.Values} scope */
