@@ -177,6 +177,19 @@ def test_a_watched_climb_is_an_alarm_only_if_the_weights_changed(growth, severit
     assert vitals.check(run.path) == [finding]
 
 
+@pytest.mark.parametrize(("longer", "severity"), [(0, "warning"), (20, "note")])
+def test_a_growing_gradient_is_no_sign_if_the_inputs_grew(longer, severity):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with vitals.watch(model, optimizer, rules=[vitals.rules.Divergence()], audit=False) as run:
+        for step, (loss, growth) in enumerate(zip(MILD[::3], GROWTH[::3], strict=True)):
+            optimizer.zero_grad()
+            output = model(torch.ones(2 + int(longer * growth), 2)).mean() * (1 + 9 * growth)
+            (output - output.detach() + loss + 0.01 * (step % 2)).backward()
+            optimizer.step()
+    assert [finding.severity for finding in run.findings] == [severity]
+
+
 def test_recovery_leaves_a_curriculum_alone():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))

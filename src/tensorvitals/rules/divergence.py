@@ -28,7 +28,9 @@ _BEYOND_STAGES = 2.75  # the same, if the noise could hide that it came in jumps
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
 _MAX_PASSED = 10  # rises that came back, after which a run is taken to have them by nature
-_WEIGHTS = "optimizer/weight_rms"  # kept beside the metrics, and not recorded
+# These are kept beside the metrics, and not recorded.
+_WEIGHTS = "optimizer/weight_rms"
+_INPUTS = "optimizer/input_norm"
 
 
 class Divergence(EarlyRule):
@@ -102,18 +104,21 @@ class Divergence(EarlyRule):
             if other != name and other in block.metric_names:
                 self._others[other].update(block, other)
         if len(block.steps):
-            self._follow_weights(block)
+            self._follow_model(block)
         if is_due and not self._is_off:
             self._searched_at = block.last
             yield from self._search(block)
 
-    def _follow_weights(self, block: Block) -> None:
+    def _follow_model(self, block: Block) -> None:
         grid = block.stats("weight")
         is_used = grid.present & block.trait(grid, layer_predicates.is_trainable)
         counts = grid.count.sum(1, where=is_used)
         squares = (grid.norm**2).sum(1, where=is_used)
         is_read = squares > 0
         self._others[_WEIGHTS].add(grid.steps[is_read], np.sqrt(squares / counts)[is_read])
+        grid = block.stats("input")
+        norms = np.nansum(grid.norm[:, layer_predicates.model_inputs(grid)], 1)
+        self._others[_INPUTS].add(grid.steps[norms > 0], norms[norms > 0])
 
     def _search(self, block: Block) -> Iterator[Finding]:
         changed = []
@@ -162,8 +167,10 @@ class Divergence(EarlyRule):
         """Return the evidence that the model got worse. A sign that is listed twice counts so."""
         rise = climb.high / climb.low
         weights = self._growth(_WEIGHTS, climb)
-        # Harder data raises the gradient at most as much as the loss.
-        gradient = self._growth(roles.gradient_norm(names), climb)
+        # Harder data raises the gradient at most as much as the loss. Longer or larger inputs and
+        # smaller batches can raise it more.
+        has_new_inputs = abs(math.log(self._growth(_INPUTS, climb))) > math.log(1.25)
+        gradient = math.nan if has_new_inputs else self._growth(roles.gradient_norm(names), climb)
         validation = self._growth(next(iter(roles.validation_losses(names)), None), climb)
         of_gradient = f"the gradient norm grew {gradient:.3g} times"
         signs = [

@@ -51,7 +51,7 @@ class RepeatedBatch(LayerRule):
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
-        own = _model_inputs(inputs)
+        own = layer_predicates.model_inputs(inputs)
         seen = inputs.present[:, own].sum(1) > 0
         if not seen.any():
             return
@@ -112,7 +112,7 @@ class InputScale(LayerRule):
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
-        seen = inputs.present & _model_inputs(inputs) & self.covered(block, inputs)
+        seen = inputs.present & layer_predicates.model_inputs(inputs) & self.covered(block, inputs)
         if not seen.any():
             return
         # Masks, flags and start tokens are constant too, so it must be the largest input.
@@ -164,7 +164,9 @@ class InputScale(LayerRule):
         is_recurrent = block.trait(output, layer_predicates.is_recurrent)
         is_first = block.trait(output, layer_predicates.is_linear) | is_recurrent
         # A norm hides the input's scale. So does an embedding, unless another input bypasses it.
-        hides = _is_norm_or_embedding if _model_inputs(inputs).sum() == 1 else _is_norm
+        hides = (
+            _is_norm_or_embedding if layer_predicates.model_inputs(inputs).sum() == 1 else _is_norm
+        )
         is_first &= block.trait(output, hides).cumsum() == 0
         first = np.flatnonzero(is_first)[:_FIRST_LAYERS]
         size = np.fmax.reduce(output.rms[:, first], 1, initial=0)[:, None]
@@ -194,9 +196,3 @@ def _is_norm(model: ModelInfo, series: SeriesKey) -> bool:
 
 def _is_norm_or_embedding(model: ModelInfo, series: SeriesKey) -> bool:
     return _is_norm(model, series) or "Embedding" in model.types.get(series.name, "")
-
-
-def _model_inputs(inputs: StatsGrid) -> Mask:
-    """Select the model's inputs or, if only its submodules are called, those of the first."""
-    names = np.array(inputs.names, str)
-    return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))

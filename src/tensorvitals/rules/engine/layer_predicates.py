@@ -56,6 +56,12 @@ def is_recurrent(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
 
 
+def model_inputs(inputs: StatsGrid) -> Mask:
+    """Select the model's inputs or, if only its submodules are called, those of the first."""
+    names = np.array(inputs.names, str)
+    return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))
+
+
 def positions(block: Block, grid: StatsGrid) -> NDArray[np.intp]:
     """Return the position in the forward pass of each column's module, or -1.
 
