@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from recorded import finding, record, rows_of, start
 
 from tensorvitals.analysis.report import build_report
-from tensorvitals.core.records import Media, SeriesKey
+from tensorvitals.core.records import Media, MetricsRecord, SeriesKey
 from tensorvitals.dashboard import static_report
 
 
@@ -118,10 +118,14 @@ def test_a_probes_finding_leads_to_that_probe(visit, tmp_path, kind, signal):
     add_fact(writer, "probes", 0, signals=[signal])
     for step in range(5):
         writer.add_rows(rows_of(step, [[1.0], [0.1], [0.9]]))
-    writer.add_finding(finding(kind=kind, where="mix", severity="warning"))
+        writer.add_metrics(MetricsRecord(step, 1.0 + step, ("loss",), (1.0,)))
+    writer.add_finding(finding(kind=kind, where="mix", severity="warning", slot=1))
+    add_fact(writer, "recovery", 2, action="lower_rate")
     writer.close(last_step=4)
     page = visit(tmp_path)
+    expect(page.locator(".series").first.locator("line.recovery")).to_have_count(1)
+    expect(page.locator(".overview .curve-mark.recovery")).to_have_count(1)
     page.get_by_role("link", name="Show mix at step 3").click()
     expect(page.locator(".view.layers canvas").first).to_be_visible()
     settle(page)
-    assert {"signal": signal, "layer": "mix"}.items() <= state_of(page).items()
+    assert {"signal": signal, "layer": "mix", "slot": "1"}.items() <= state_of(page).items()

@@ -31,8 +31,8 @@ export function open(root) {
   const audit = h("div", { class: "stack" });
   const losses = lossCharts();
   const aside = h("div", { class: "stack" });
-  const columns = h("div", { class: "columns" }, losses.element, aside);
-  root.append(title, findings.element, columns, example.element, audit);
+  const main = h("div", { class: "stack" }, losses.element, example.element);
+  root.append(title, findings.element, h("div", { class: "columns" }, main, aside), audit);
   /** @type {{stamp: string, report: Report} | undefined} */
   let known;
 

@@ -4,6 +4,7 @@ import { ask, isOffline } from "../../api.js";
 import { fill, h, notice, svg, withCode } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { recoveries } from "../../timeline.js";
 import { inLayers } from "../layers/place.js";
 import { leakMap } from "./leak-map.js";
 
@@ -30,6 +31,7 @@ export function placeOf(finding, evidence) {
     layer: finding.where || (series?.is_of_layer ? "" : null),
     step: finding.step,
     signal: series?.signal ?? finding.signal ?? usual,
+    slot: finding.slot,
     rank: finding.rank || null,
     from: Math.max(finding.step - STEPS_BEFORE, 0),
     to: finding.step + STEPS_AFTER,
@@ -200,6 +202,15 @@ function figure(series, step) {
       "svg",
       { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": caption },
       svg("line", { x1: x(step), x2: x(step), y2: height }),
+      recoveries()
+        .filter((mark) => first <= mark.step && mark.step <= last)
+        .map(({ step: at, label }) =>
+          svg(
+            "line",
+            { class: "recovery", x1: x(at), x2: x(at), y2: height },
+            svg("title", {}, label),
+          ),
+        ),
       faults,
       svg("path", { d: path.join("") }),
     ),

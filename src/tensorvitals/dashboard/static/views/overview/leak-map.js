@@ -53,6 +53,13 @@ export function leakMap(map) {
     return least + (1 - least) * strength;
   };
 
+  const unmeasured = cells.filter((cell) => movementAt(cell) === null);
+  /** @param {string} name @param {Cell[]} members */
+  const region = (name, members) => {
+    const squares = members.map(box).map(({ x, y }) => `M${x} ${y}h${width}v${height}h${-width}z`);
+    return svg("path", { class: name, d: squares.join("") });
+  };
+
   const readout = h("p", { class: "readout", "aria-live": "polite" });
   const ring = svg("rect", { class: "ring" });
   let cursor = worst;
@@ -94,14 +101,8 @@ export function leakMap(map) {
         show({ row: cursor.row + down, column: cursor.column + across });
       },
     },
-    svg("path", {
-      class: "forbidden",
-      d: cells
-        .filter(isForbidden)
-        .map(box)
-        .map(({ x, y }) => `M${x} ${y}h${width}v${height}h${-width}z`)
-        .join(""),
-    }),
+    region("forbidden", cells.filter(isForbidden)),
+    region("unmeasured", unmeasured),
     moving.map((cell) =>
       svg("rect", {
         class: isForbidden(cell) ? "leak" : "allowed",
@@ -119,9 +120,10 @@ export function leakMap(map) {
     ring,
     area,
   );
-  const legend = Object.entries({ allowed: "moves", forbidden: "must not move", leak: "leak" }).map(
-    ([name, text]) => h("span", {}, h("i", { class: name }), text),
-  );
+  const key = { allowed: "moves", forbidden: "must not", leak: "leak", unmeasured: "not measured" };
+  const legend = Object.entries(key)
+    .filter(([name]) => name !== "unmeasured" || unmeasured.length)
+    .map(([name, text]) => h("span", {}, h("i", { class: name }), text));
   return h(
     "figure",
     { class: "leak-map" },

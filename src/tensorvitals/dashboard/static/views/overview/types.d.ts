@@ -18,6 +18,7 @@ export interface Finding {
   sample_ids: (number | string)[] | null;
   incident: string | null;
   signal: string | null;
+  slot: number | null;
   measured: Float | null;
   threshold: Float | null;
 }
