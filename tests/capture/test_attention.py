@@ -1,5 +1,4 @@
 import copy
-import functools
 import math
 
 import pytest
@@ -246,15 +245,34 @@ def test_a_trace_made_in_a_forward_holds_only_the_users_ops():
 )
 def test_a_torch_without_a_private_name_costs_only_a_line_in_the_coverage(name, monkeypatch):
     model = Net(lambda m, x: m.mha(x, x, x)[0], mha=nn.MultiheadAttention(WIDTH, HEADS))
-    assert op_observer.is_supported()
     monkeypatch.delattr(name)
-    if name.startswith("torch._C"):
-        register = functools.cache(op_observer._register_kernels.__wrapped__)
-        monkeypatch.setattr(op_observer, "_register_kernels", register)
-        monkeypatch.setattr(torch.library.Library, "fallback", lambda *args: None)
-        monkeypatch.setattr(torch.library.Library, "impl", lambda *args: None)
+    monkeypatch.setattr(op_observer, "_libraries", [])  # in case another test left a run open
     recording = record(model, torch.randn(LENGTH, BATCH, WIDTH))
     assert gaps(recording) == {"mha": "this version of torch does not let its ops be observed"}
+
+
+def test_the_last_run_to_close_removes_the_kernels():
+    def has_kernels():
+        key = "TESTING_ONLY_GenericMode"
+        parsed = torch._C._dispatch_key_parse(key)
+        parts = {
+            torch._C._dispatch_has_kernel_for_dispatch_key("aten::bmm", key),
+            torch._C._dispatch_has_backend_fallback(parsed),
+            not torch.ops.higher_order.cond.non_fallthrough_keys.has(parsed),
+        }
+        assert len(parts) == 1
+        return parts.pop()
+
+    op_observer._users.clear()  # in case another test left a run open
+    model, *inputs = model_of(sdpa())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(2):
+        with vitals.watch(model, optimizer, audit=False, rules=[]) as run:
+            train(model, optimizer, inputs, 1)
+            assert recorded(record(*model_of(sdpa())))
+            assert has_kernels()
+        assert not has_kernels()
+        assert recorded(vitals.load(run.path))
 
 
 @pytest.mark.slow

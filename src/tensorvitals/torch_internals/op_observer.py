@@ -8,12 +8,15 @@ dispatch key that torch leaves unused, and the key is active only while a thread
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
+from tensorvitals.core.interrupts import reraise_interrupt, suppress
+from tensorvitals.core.utils.weak import WeakValueDict
 from tensorvitals.torch_internals import jit_tracer
 
 _C: Any = torch._C
@@ -43,15 +46,35 @@ class _Thread(threading.local):
 _thread = _Thread()
 _lock = threading.RLock()  # a signal handler may close the run
 _observed_threads: set[int] = set()
+_users = WeakValueDict[int, OpObserver]()
+_libraries: list[torch.library.Library] = []  # while the kernels are registered
 _originals: dict[str, Callable[..., Any]] = {}  # of dynamo's functions, while they are wrapped
 
 
-def is_supported() -> bool:
-    """Return whether this torch has all the private names that `start` needs."""
+def acquire(observer: OpObserver) -> bool:
+    """Register the kernels until `release`. Return False if this torch lacks a private name."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is not None and not all(hasattr(frames, name) for name in _DYNAMO_WRAPPERS):
         return False
-    return bool(_register_kernels())
+    with _lock:
+        _users[id(observer)] = observer
+        return bool(_libraries) or _register_kernels()
+
+
+def release(observer: OpObserver) -> None:
+    """Remove the kernels if no other observer needs them.
+
+    A thread reaches them only while it has the key, so the others may go on running ops. They stay
+    if a thread still has it, or if a signal handler has called this from within a kernel.
+    """
+    with _lock:
+        _users.pop(id(observer))
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        is_in_kernel = any(
+            f.f_globals is globals() and f.f_code.co_name == "kernel" for f in frames
+        )
+        if not (_users or _observed_threads or is_in_kernel):
+            _remove_kernels()
 
 
 def start(observer: OpObserver) -> bool:
@@ -90,28 +113,38 @@ def _set_active(is_active: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_C._dispatch_key_parse(_KEY_NAME), is_active)
 
 
-@functools.cache
-def _register_kernels() -> list[torch.library.Library]:
-    """Register for good, since removing a kernel is not safe while other threads run ops.
-
-    Return the libraries, or none if this torch lacks something that the kernels need.
-    """
+def _register_kernels() -> bool:
     try:
         key = _C._dispatch_key_parse(_KEY_NAME)
         _set_active(False)
+        kernels = {name: _kernel(name, _C.DispatchKeySet(key)) for name in _OPS}
+        _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
+        others, aten = _libraries
         # These ops dispatch in Python, and raise on a key that they do not know. Some are defined
         # only at their first use.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
         for op in list(torch._ops._higher_order_ops.values()):
             op.fallthrough(key)
-        others = torch.library.Library("_", "IMPL")
         others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        aten = torch.library.Library("aten", "IMPL")
-        for name in _OPS:
-            aten.impl(name, _kernel(name, _C.DispatchKeySet(key)), _KEY_NAME)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return []
-    return [others, aten]
+        for name, kernel in kernels.items():
+            aten.impl(name, kernel, _KEY_NAME)
+    except BaseException as error:
+        _remove_kernels()
+        reraise_interrupt(error)
+        return False
+    return True
+
+
+def _remove_kernels() -> None:
+    if not _libraries:
+        return
+    while _libraries:
+        _libraries.pop()._destroy()
+    with suppress(AttributeError, ValueError):  # the registration failed before this part
+        key = _C._dispatch_key_parse(_KEY_NAME)
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.remove(key)
+        for op in list(torch._ops._higher_order_ops.values()):
+            op.non_fallthrough_keys = op.non_fallthrough_keys.add(key)
 
 
 def _kernel(name: str, keys: Any) -> Callable[..., Any]:

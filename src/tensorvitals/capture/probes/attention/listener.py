@@ -61,6 +61,7 @@ class AttentionListener(ProbeListener):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._backends = BackendWrappers(self._run_backend)
+        self._is_supported = True
         self._is_in_backend = False
         self._batch = Size()
         self._products: deque[_Product] = deque(maxlen=4)  # relative positions add some
@@ -76,7 +77,10 @@ class AttentionListener(ProbeListener):
         return False
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
-        if self._is_off or not step.recorded or not op_observer.is_supported():
+        if self._is_off or not step.recorded:
+            return
+        self._is_supported = self._is_supported and op_observer.acquire(self)
+        if not self._is_supported:
             return
         first = next((t for t in tensor_leaves(inputs) if not t.is_nested), None)
         self._batch = Size() if first is None else first.shape
@@ -95,6 +99,7 @@ class AttentionListener(ProbeListener):
 
     def on_close(self) -> None:
         self._stop()
+        op_observer.release(self)
 
     def set_compiled(self, is_inside: bool) -> None:
         # Compiled code guards on the functions that it takes from the interface.
@@ -199,7 +204,7 @@ class AttentionListener(ProbeListener):
         """Add the innermost modules that look like attention, and showed none, to the coverage."""
         unseen = self._expected - self._explained
         outer = {above for name in unseen for above in lineage(name) if above != name}
-        otherwise = _UNSEEN if op_observer.is_supported() else _UNSUPPORTED
+        otherwise = _UNSEEN if self._is_supported else _UNSUPPORTED
         for name in unseen - outer:
             is_compiled = any(is_within(name, above) for above in self._compiled)
             reason = _COMPILED if is_compiled else otherwise
