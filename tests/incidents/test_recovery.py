@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import math
 import re
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from crossing import slow
 from exact import same_bits
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -20,6 +22,7 @@ from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.debugging.recovery import snapshot
 from tensorvitals.debugging.recovery.storage import Storage
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.writers import TensorBoard
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.03, momentum=0.9),
@@ -178,12 +181,84 @@ def test_a_short_last_group_of_micro_batches_is_no_outlier():
 
 
 @pytest.mark.slow
-def test_changed_data_is_trained_on_after_the_limit():
+def test_data_far_worse_than_the_start_is_trained_on_after_the_limit():
     training = Training(fault=shifted(range(40, 999), 6.0))
     with training.watch({"max_skips": 15}) as run:
         training.train(range(130))
     assert actions(run) == [(40, "skip"), (55, "accept")]
     assert max(training.losses[-10:]) < 2  # the targets' variance is 4
+
+
+class Text(Training):
+    """Predicts the next token of a Markov chain. `change` gives what differs in a step."""
+
+    def __init__(self, change=lambda step: None):
+        super().__init__()
+        self.model = nn.Sequential(nn.Embedding(16, 16), nn.LayerNorm(16), nn.Linear(16, 16))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.chains = (3 * torch.randn(2, 16, 16)).softmax(-1)
+        self.change = change
+
+    def loss(self, step):
+        change = self.change(step)
+        random = torch.Generator().manual_seed(step)
+        x = torch.randint(16, (256,), generator=random)
+        chain = (torch.arange(256) < {"mixture": 128, "stage": 256}.get(change, 0)).long()
+        y = torch.multinomial(self.chains[chain, x], 1, generator=random)[:, 0]
+        y = {"shuffled": y.roll(1), "constant": 0 * y}.get(change, y)
+        if change == "damage":
+            self.model[2].weight.data.add_(0.6 * torch.randn(16, 16, generator=random))
+        loss = F.cross_entropy(logits := self.model(x), y) * (2 if change == "weight" else 1)
+        return loss + 10 * logits.square().mean() if change == "term" else loss
+
+
+@pytest.mark.parametrize("change", ["mixture", slow("stage"), slow("weight"), slow("term")])
+def test_a_lasting_jump_of_the_loss_changes_no_bit(change):
+    steps = range(120 if change == "mixture" else 220)
+    bare, watched = (Text(lambda step: change if step >= 80 else None) for _ in range(2))
+    with watched.watch() as run:
+        watched.train(steps)
+    assert "loss_spike" in alarm_kinds(run)
+    assert not actions(run)
+    assert is_same(watched.state(), bare.train(steps).state())
+
+
+@pytest.mark.slow
+def test_rare_hard_batches_that_do_no_harm_change_no_bit():
+    bare, watched = (Text(lambda step: "stage" if step % 40 == 39 else None) for _ in range(2))
+    with watched.watch() as run:
+        watched.train(range(170))
+    assert "loss_spike" in alarm_kinds(run)
+    assert is_same(watched.state(), bare.train(range(170)).state())
+
+
+@pytest.mark.parametrize(
+    ("change", "end", "on_device"),
+    [
+        ("stage", 95, False),
+        slow("stage", 150, True),
+        slow("shuffled", 90, False),
+        slow("shuffled", 150, False),
+        slow("constant", 130, False),
+    ],
+)
+def test_a_corrupt_stretch_that_looked_like_new_data_is_undone(change, end, on_device):
+    watched = Text(lambda step: change if 80 <= step < end else None)
+    with mock.patch.object(watcher, "is_remote", return_value=on_device), watched.watch() as run:
+        watched.train(range(end + 8))
+    [restored_at] = [step for step, cause in actions(run) if cause == "restore"]
+    assert restored_at <= end + 3
+    twin = Text().train([*range(80), *range(max(restored_at + 1, end), end + 8)])
+    assert is_same(watched.state(), twin.state())
+
+
+@pytest.mark.slow
+def test_a_moderate_jump_from_damaged_weights_is_not_taken_for_new_data():
+    training = Text(lambda step: "damage" if step == 85 else None)
+    with training.watch() as run:
+        training.train(range(95))
+    assert training.losses[85] < 2 * training.losses[0]
+    assert actions(run) == [(85, "skip"), (89, "restore")]
 
 
 @pytest.mark.slow
@@ -200,7 +275,7 @@ def test_a_rare_data_set_is_trained_on_unless_it_is_far_worse_than_the_start(by,
     training = Training(fault=shifted(range(60, 999, 12), by))
     with training.watch({"max_skips": 12}) as run:
         training.train(range(160))
-    assert [cause for _, cause in actions(run)] == ["skip", *["accept"] * is_accepted]
+    assert actions(run)[-1][1] == ("accept" if is_accepted else "skip")
 
 
 @pytest.mark.slow
@@ -216,18 +291,64 @@ def test_bad_batches_between_good_ones_are_not_taken_for_damage(by):
     assert is_same(watched.state(), twin.state())
 
 
-def test_a_checkpoint_before_a_trial_has_the_current_weights():
-    training = Training(fault=shifted(range(40, 46)))
+def test_only_the_forward_and_backward_of_a_trial_see_its_weights():
+    training = Training(fault=shifted(range(40, 99)))
+    weight = training.model[0].weight
+    in_forward = []
+    outside = []
+    training.model[0].register_forward_hook(lambda *_: in_forward.append(weight.clone()))
     with training.watch():
-        training.train(range(47))
-    assert all(is_same(training.states[step], training.states[40]) for step in range(41, 47))
+        training.train(range(40))
+        own = weight.clone()
+        in_forward.clear()
+        for step in range(40, 45):
+            for _ in range(2):
+                outside.append(weight.clone())  # as an average of the weights reads them
+                with torch.no_grad():
+                    training.model.eval()(torch.ones(2, 4))
+                outside.append(in_forward.pop())
+                training.model.train()
+                loss = training.loss(step)
+                outside.append(weight.clone())
+                loss.backward()
+                outside.append(weight.clone())
+            training.optimizer.step()
+            training.optimizer.zero_grad()
+    assert all(torch.equal(one, own) for one in outside)
+    assert [i // 2 for i, one in enumerate(in_forward) if not torch.equal(one, own)] == [3, 3]
+    assert is_same(training.state(), training.states[40])
+
+
+@pytest.mark.slow
+def test_a_trial_covers_a_weight_that_only_the_loss_reads():
+    class FusedHead(Training):
+        def loss(self, step):
+            x = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
+            y = self.fault(self, step, x.sum(1, keepdim=True))
+            for layer in self.model[:3]:
+                x = layer(x)
+            return F.mse_loss(F.linear(x, self.model[3].weight), y)
+
+    training = FusedHead(fault=damaged([55]))
+    with training.watch() as run:
+        training.train(range(60))
+    assert actions(run) == [(55, "skip"), (59, "restore")]
+
+
+def test_a_checkpoint_after_ctrl_c_in_a_trial_has_the_current_weights():
+    training = Training(fault=shifted(range(40, 99)))
+    with training.watch():
+        training.train(range(43))
+        training.model[0].register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            training.train([43])
+        assert is_same(training.state(), training.states[40])
 
 
 @pytest.mark.parametrize("goes_on", [False, slow(True)])
 def test_weights_loaded_before_a_trial_are_kept(goes_on):
     training = Training(fault=shifted(range(40, 99)))
     best = Training("adam").train(range(5)).model.state_dict()
-    training.state = list  # `state_dict` would put the model's own weights back first
     with training.watch():
         training.train(range(43))
         training.model.load_state_dict(best)
@@ -238,7 +359,7 @@ def test_weights_loaded_before_a_trial_are_kept(goes_on):
 @pytest.mark.parametrize("failing_copy", [2, slow(3), slow(6)])
 def test_an_interrupt_while_a_trial_begins_leaves_the_current_weights(failing_copy):
     training = Training(fault=shifted(range(40, 99)))
-    swap = snapshot.Snapshot.swap_model
+    swap = snapshot.Snapshot.swap_weights
     copy = torch.Tensor.copy_
     calls = itertools.count(1)
 
@@ -252,7 +373,7 @@ def test_an_interrupt_while_a_trial_begins_leaves_the_current_weights(failing_co
             swap(*args)
 
     with (
-        mock.patch.object(snapshot.Snapshot, "swap_model", interrupted_swap),
+        mock.patch.object(snapshot.Snapshot, "swap_weights", interrupted_swap),
         pytest.raises(KeyboardInterrupt),
         training.watch(),
     ):
@@ -394,6 +515,64 @@ def test_a_second_rewind_lowers_the_rate_on_top_of_the_scheduler(name):
         assert rate == train(Training())
         assert applied_rate(training, 15) == pytest.approx(0.3 * rate, rel=1e-3)
     assert alarm_kinds(run) == {"nonfinite", "recovery"}
+
+
+@pytest.mark.parametrize("raises_in", ["body", "closure", "hook"])
+def test_a_step_that_raises_leaves_the_users_own_rate(raises_in):
+    training = Training(fault=damaged([3, 6], math.nan))
+    optimizer = training.optimizer
+    step = optimizer.step  # as Accelerate holds it
+    body = inspect.getclosurevars(type(optimizer).step).nonlocals["func"]
+    fail = mock.Mock(side_effect=MemoryError)
+    with training.watch():
+        training.train(range(8))
+        training.loss(8).backward()
+        closure = [lambda: training.loss(8).backward()] * (raises_in == "closure")
+        with (
+            optimizer.register_step_pre_hook(fail if raises_in == "hook" else lambda *_: None),
+            mock.patch.object(optimizer, "_init_group", fail),
+            pytest.raises(MemoryError),
+        ):
+            step(*closure)
+        assert optimizer.param_groups[0]["lr"] == 0.03
+        assert applied_rate(training, 9) == pytest.approx(0.3 * 0.03, rel=1e-3)
+    assert inspect.getclosurevars(type(optimizer).step).nonlocals["func"] is body
+
+
+@pytest.mark.slow
+def test_a_warm_up_does_not_bring_back_the_rate_at_which_the_fault_began():
+    alarm = Finding(kind="divergence", severity="warning", step=20, where="", message="", advice="")
+    alarms = itertools.chain([[]] * 30, [[alarm]], itertools.repeat([]))
+    training = Training()
+    with (
+        mock.patch.object(RecordDispatcher, "pop_alarms_of_dynamics", side_effect=alarms),
+        training.watch(rules=()) as run,
+    ):
+        for step in range(80):
+            training.optimizer.param_groups[0]["lr"] = 1e-4 * step
+            training.train([step])
+        assert applied_rate(training, 80) == pytest.approx(0.09 * 79e-4, rel=1e-2)
+    assert actions(run) == [(30, "restore"), (67, "lower_rate")]  # 0.3 * 67 > 20
+
+
+def test_every_action_reaches_tensorboard():
+    training = Training(fault=damaged([3, 6], math.nan))
+    with training.watch(writers=TensorBoard(on_error="raise")) as run:
+        training.train(range(8))
+        training.fault = shifted([8, 9], math.nan)
+        training.train(range(8, 11))
+    events = EventAccumulator(str(run.path / "tensorboard"), {"tensors": 0}).Reload()
+    texts = {
+        event.step: event.tensor_proto.string_val[0].decode()
+        for event in events.Tensors("findings/recovery")
+    }
+    assert list(texts) == [3, 6, 8]
+    assert "restored the state of step 0, at step 3" in texts[3]
+    assert "lowered the learning rate to 0.3" in texts[6]
+    assert "skipped step 8" in texts[8]
+    assert [e.step for e in events.Scalars("optimizer/skipped") if e.value] == [3, 6, 8, 9]
+    factors = {e.step: round(e.value, 3) for e in events.Scalars("optimizer/rate_factor")}
+    assert factors == dict.fromkeys(range(7, 11), 0.3)
 
 
 @pytest.mark.parametrize("how", ["same folder", slow("checkpoint"), slow("switched off")])

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import tensorvitals as vitals
 from tensorvitals.torch_internals import local_shard
 
-STEPS = {"data": 130, "weights": 130, "rate": 230}
+STEPS = {"data": 134, "weights": 130, "rate": 230}
 
 
 def train(folder, stack, fault, recovers):
@@ -29,6 +29,7 @@ def train(folder, stack, fault, recovers):
     random = torch.Generator().manual_seed(rank)
     options = {"dir": folder, "name": fault, "on_fault": "recover", "audit": False}
     losses = []
+    validations = []
     with vitals.watch(model, optimizer, **options) if recovers else nullcontext() as run:
         for step in range(STEPS[fault]):
             tokens = (torch.randint(30, (8, 1), generator=random) + torch.arange(8)) % 30
@@ -37,13 +38,21 @@ def train(folder, stack, fault, recovers):
                 labels = torch.full_like(tokens, 31)
             if fault == "weights" and rank == 1 and step == 100:
                 local_shard(net.lm_head.weight).data.mul_(-20)
+            if fault == "weights" and stack == "fsdp" and step > 100:
+                with torch.no_grad():  # it leaves the root's weights gathered
+                    validations.append(model(input_ids=tokens, labels=labels).loss.item())
             optimizer.zero_grad()
             (loss := model(input_ids=tokens, labels=labels).loss).backward()
             optimizer.step()
             losses.append(loss.item())
     actions = [(f.step, f.cause) for f in run.findings if f.kind == "recovery"] if run else []
     weights = [local_shard(weight).detach().clone() for weight in net.parameters()]
-    return {"loss": sum(losses[-5:]) / 5, "actions": sorted(actions), "weights": weights}
+    return {
+        "loss": sum(losses[-5:]) / 5,
+        "actions": sorted(actions),
+        "weights": weights,
+        "validations": validations,
+    }
 
 
 def main(folder, stack, *faults):

@@ -24,10 +24,10 @@ def alarm_kinds(path):
 
 def test_a_llama_under_fsdp2_comes_back_from_one_ranks_bad_data(tmp_path):
     first, _ = play(tmp_path, "fsdp", "data")
-    assert first["data", True]["actions"] == [(100, "skip")]
+    assert first["data", True]["actions"] == [(127, "restore")]  # the bad data ends at step 124
     assert first["data", True]["loss"] < 0.2 * first["data", False]["loss"]
     alarms = [(f.kind, f.step) for f in vitals.load(tmp_path / "data").findings if f.is_alarm]
-    assert alarms == [("loss_spike", 100), ("recovery", 100)]
+    assert alarms == [("loss_spike", 100), ("recovery", 127)]
 
 
 def test_a_llama_under_fsdp2_comes_back_from_too_high_a_rate(tmp_path):
@@ -35,6 +35,12 @@ def test_a_llama_under_fsdp2_comes_back_from_too_high_a_rate(tmp_path):
     assert "restore" in dict(first["rate", True]["actions"]).values()
     assert first["rate", True]["loss"] < 0.2 * first["rate", False]["loss"]
     assert not alarm_kinds(tmp_path / "rate") & OWN_RULES
+
+
+def test_under_fsdp2_a_trial_finds_damage_and_no_validation_sees_it(tmp_path):
+    first, _ = (rank["weights", True] for rank in play(tmp_path, "fsdp", "weights"))
+    assert first["actions"] == [(100, "skip"), (104, "restore")]
+    assert min(first["validations"][:4]) > 10 * first["validations"][4]
 
 
 def test_ddp_ranks_restore_together_after_one_ranks_weights_are_damaged(tmp_path):

@@ -222,6 +222,7 @@ class StepMachine:
             backend.sync_without_waiting()
 
     def state_dict_called(self) -> None:
+        self._calls.drop_stale_calls()
         if not self._calls.stack:
             self._emit.before_state_access()
             self._emit.on_pause_begin()

@@ -90,7 +90,7 @@ class WatchPlan:
 
             recoverer = Recoverer(watcher, dispatcher, self._recovery, vote)
         handler = IncidentHandler(watcher, dispatcher, self._limits, self._actions, vote, recoverer)
-        acting = [*handler.listeners, *([recoverer.collector, recoverer] if recoverer else [])]
+        acting = [*handler.listeners, *(recoverer.listeners if recoverer else [])]
         dumper = Dumper(config, dispatcher, self._dump, handler.step_buffer, watcher.recorder)
         profiler = Profiler(watcher, dispatcher, allow_in_process=self._limits.replay is True)
         may_replay = bool(self._limits.replay)

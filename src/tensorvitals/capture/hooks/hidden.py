@@ -89,10 +89,12 @@ class HiddenHook:
     def __call__(self, *args: Any) -> None:
         self._function(*args)
 
-    def install(self) -> None:
+    def install(self, is_first: bool = False) -> None:
         for table in self._tables():
             vars(table)["__reduce_ex__"] = functools.partial(_reduce, table)
             table[self._key] = self
+            if is_first:
+                table.move_to_end(self._key, last=False)
 
     def remove(self) -> None:
         remove_hooks(self._tables(), self._key)

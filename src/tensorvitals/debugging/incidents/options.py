@@ -63,7 +63,8 @@ class Recovery:
 
     Attributes:
         max_skips: The most steps to skip in a row. After that, outliers are taken for a change of
-            the data and are trained on, and NaN or Inf raises `FaultError`.
+            the data and are trained on, and NaN or Inf raises `FaultError`. It is also how long
+            the steps after a moderate jump of the loss can still be undone.
         max_attempts: The most times to restore a snapshot or lower the rate. The next time raises
             `FaultError`. A restore that left the rate alone is forgotten after 1,000 steps.
         rate_factor: What each lowering multiplies the learning rate by. With 1 the rate is left

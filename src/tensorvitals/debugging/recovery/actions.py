@@ -44,6 +44,10 @@ class ActionLog:
             f"Step {step} ran on the weights of step {of_step}, to tell bad data from damage."
         )
 
+    def leave_alone(self, step: int) -> None:
+        """Note that a jump of the loss lasts. Nothing was changed, so there is no finding."""
+        self._fact(step, "accept")
+
     def accept(self, step: int, reason: str, skips: int) -> None:
         self._end_skips()
         self._fact(step, "accept")
@@ -72,6 +76,28 @@ class ActionLog:
             advice="look for what damaged the weights shortly before."
             if factor is None
             else "fix the cause, or lower the rate yourself, before the next long run.",
+        )
+
+    def lower_again(self, step: int, factor: float) -> None:
+        self._fact(step, "lower_rate", to_step=None, rate_factor=factor)
+        self._announce(
+            step,
+            "lower_rate",
+            f"Recovery lowered the learning rate to {factor:.3g} of yours, at step {step}",
+            "Your schedule had raised it back to where the last fault began.",
+            advice="lower the peak of the schedule before the next long run.",
+        )
+
+    def undo(self, step: int, reason: str, to_step: int) -> None:
+        """Report a restore after bad batches that were trained on."""
+        self._end_skips()
+        self._fact(step, "restore", to_step=to_step, rate_factor=None)
+        self._announce(
+            step,
+            "restore",
+            f"Recovery restored the state of step {to_step}, at step {step}",
+            f"The cause: {reason}. Training continues with the coming data.",
+            advice="look at the batches from the jump on.",
         )
 
     def inherit(self, step: int, factor: float) -> None:

@@ -15,11 +15,12 @@ from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.records import NAN
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
-from tensorvitals.debugging.recovery.snapshot import TrainingState, with_inner
+from tensorvitals.debugging.recovery.snapshot import Snapshot, TrainingState, with_inner
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.measure import measure_all
 
 _RESTART_FACTOR = 3  # by which a warm restart raises the rate, at least
+_MAX_LOSS_FORMS = 8  # with more, the loss's graph depends on the data
 
 
 class Evidence(NamedTuple):
@@ -31,13 +32,23 @@ class Evidence(NamedTuple):
     has_nan_weights: float = False
     has_other_goal: float = False  # the loss does not measure progress, as in RL or a GAN
     was_replaced: float = False  # the user has loaded a state, or changed what is trained
+    rate: float = MISSING  # the user's, of the first group
     is_warm_restart: float = False
+    has_new_loss: float = False  # the script computes it in a way that it has not before
+    most_gain: float = MISSING  # see `gain`
+    minus_least_gain: float = MISSING
     alarm: float = MISSING  # the index of its kind in `OF_DYNAMICS`
     minus_first_sign: float = MISSING  # the step at which that fault began
     has_bad_snapshot: float = False
     interval: float = 0
     minus_capacity: float = 0
     minus_factor: float = -1
+
+    @property
+    def gain(self) -> float:
+        """By how much a snapshot would lower the loss, going by the gradients, or `MISSING`."""
+        is_known = self.most_gain != MISSING
+        return (self.most_gain - self.minus_least_gain) / 2 if is_known else MISSING
 
 
 class EvidenceCollector(StepListener):
@@ -61,6 +72,8 @@ class EvidenceCollector(StepListener):
         self._last_rate = math.inf
         self._highest_rate = 0.0
         self._losses: list[Number] = []
+        self._loss_forms: set[int] = set()  # the numbers of nodes in the losses' graphs
+        self._has_new_loss = False
         self._is_collected = False
 
     def on_state_loaded(self, step: Step) -> None:
@@ -75,6 +88,7 @@ class EvidenceCollector(StepListener):
     def on_step_begin(self, step: Step) -> None:
         self.tokens = 0
         self._losses = []
+        self._has_new_loss = False
         self._is_collected = False
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
@@ -85,6 +99,9 @@ class EvidenceCollector(StepListener):
             self._has_several_losses |= len(self._watcher.steps.optimizers) > 1
         elif step.loss is not None:
             self._losses.append(step.loss)
+            if len(loss_nodes) not in self._loss_forms and len(self._loss_forms) < _MAX_LOSS_FORMS:
+                self._loss_forms.add(len(loss_nodes))
+                self._has_new_loss = True
 
     def collect(self, optimizer: OptimizerHook, recent: RecentRange) -> Evidence:
         """Return what the step itself shows. Call it once a step."""
@@ -106,7 +123,19 @@ class EvidenceCollector(StepListener):
             or has_new_targets,
             was_replaced=was_replaced,
             is_warm_restart=self._follow_rate(optimizer),
+            rate=self._last_rate if self._last_rate < math.inf else MISSING,
+            has_new_loss=self._has_new_loss,
         )
+
+    def add_gain(self, evidence: Evidence, snapshot: Snapshot) -> Evidence:
+        batch = self._watcher.gradients.latest()
+        now = measure_all(tuple(weight.grad for weight in self.state.weights))
+        if batch is None or batch.flags or not now.squares:
+            return evidence
+        # The gradients may since have been clipped, or still carry a loss scale.
+        gain = snapshot.gain() * math.sqrt(batch.squares / now.squares) / self.most_backwards
+        is_finite = math.isfinite(gain)
+        return evidence._replace(most_gain=gain, minus_least_gain=-gain) if is_finite else evidence
 
     def _find_trained(self) -> None:
         """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""

@@ -106,7 +106,7 @@ class SnapshotHistory:
         interval: int,
     ) -> None:
         """Add a snapshot. `capacity` and `interval` are those on which all ranks agree."""
-        if self.saved:
+        if self.saved and step - self.saved[-1].step >= interval // 2:
             self.saved[-1].is_healthy = self._has_stayed_low(recent, step, interval)
         while len(self.saved) >= capacity:
             self.drop(self._least_useful(step, interval))

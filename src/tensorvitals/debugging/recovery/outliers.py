@@ -50,13 +50,18 @@ class RecentRange:
         """The mean of the latest losses, which is steadier than `level`. It is infinite if none."""
         return statistics.fmean(self._window) if self._window else math.inf
 
+    @property
+    def first_loss(self) -> float:
+        """The size of the loss at the start, before anything was learnt."""
+        return max(self._loss.first, self._earlier_first_loss)
+
     def renewed(self, step: int) -> "RecentRange":
         """Return an empty range that remembers the scale of the first losses and gradients.
 
         A converged model's own are near zero, and beside them any hard batch would be an outlier.
         """
         fresh = RecentRange(self._sigmas, step)
-        fresh._earlier_first_loss = self._first_loss()
+        fresh._earlier_first_loss = self.first_loss
         fresh._earlier_least_norm = max(self._earlier_least_norm, self._least_norm)
         return fresh
 
@@ -87,7 +92,7 @@ class RecentRange:
             return self._early_limit
         rise = max(
             self._sigmas * loss.noise() * (1 + 10 / loss.count),
-            LossSpike.rise * max(abs(loss.level), self._first_loss()),
+            LossSpike.rise * max(abs(loss.level), self.first_loss),
             2 * self._largest_rise,
         )
         return loss.level + rise / strictness
@@ -100,11 +105,17 @@ class RecentRange:
 
     def is_mild(self, loss: float, norm: float) -> bool:
         """Return whether a step is not far worse than one on data that was not yet learnt."""
-        return loss <= _MILD_FACTOR * self._first_loss() and norm <= self.norm_limit()
+        return loss <= _MILD_FACTOR * self.first_loss and norm <= self.norm_limit()
 
     def is_rising(self, norm: float) -> bool:
         """Return whether a gradient norm is well above all recent ones, outlier or not."""
         return norm > 1.5 * max(self._largest_norm, self._least_norm) > 0
+
+    def deviation(self, losses: list[float]) -> float:
+        """Return how far a few losses are above the usual ones. Beyond 1 or -1 it is no chance."""
+        error = self._loss.noise() / math.sqrt(len(losses))
+        margin = max(3 * error, _RISE * abs(self.mean), 0.01 * self.first_loss)
+        return (statistics.fmean(losses) - self.mean) / margin
 
     def is_above(self, earlier: "RecentRange") -> bool:
         """Return whether the loss is now above the range of `earlier`."""
@@ -114,7 +125,7 @@ class RecentRange:
     def has_mean_above(self, earlier: "RecentRange") -> bool:
         """Return whether the mean loss has risen since `earlier`, even within the noise."""
         error = earlier._loss.jitter * math.sqrt(2 / _WINDOW)  # of a difference of two means
-        margin = max(3 * error, _RISE * abs(earlier.mean), 0.02 * self._first_loss())
+        margin = max(3 * error, _RISE * abs(earlier.mean), 0.02 * self.first_loss)
         return math.inf > self.mean > earlier.mean + margin
 
     def is_near(self, earlier: "RecentRange") -> bool:
@@ -128,6 +139,3 @@ class RecentRange:
         if highest == math.inf and self.level != MISSING:
             highest = self.level + abs(self.level) / 2
         return loss <= highest and norm <= self.norm_limit(2)
-
-    def _first_loss(self) -> float:
-        return max(self._loss.first, self._earlier_first_loss)

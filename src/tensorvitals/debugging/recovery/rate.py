@@ -1,12 +1,14 @@
 """Lowers the learning rate by a factor that no scheduler sees."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.store import RunReader
+from tensorvitals.torch_internals.optimizer_step import run_body_in
 
 # The factor's key in each parameter group, by which it gets into the user's checkpoints.
 GROUP_KEY = "tensorvitals_rate_factor"
@@ -24,6 +26,7 @@ class RateFactor:
         self._writer = dispatcher.writer
         self._replaced: list[tuple[dict[str, Any], Any, Any]] = []  # a group, its rate, and ours
         self._of_earlier_attempts = 1.0
+        self._unwrap: Callable[[], None] | None = None  # of a step whose body has not begun
 
     def read_earlier_attempts(self) -> None:
         events = RunReader(self._writer.path, warn=False).events(_EVENT)
@@ -42,7 +45,27 @@ class RateFactor:
             for group in optimizer.param_groups:
                 group[GROUP_KEY] = value
 
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Have the rates put back even if the step raises."""
+
+        @contextlib.contextmanager
+        def lowered() -> Iterator[None]:
+            self._unwrap = None
+            try:
+                if not has_closure:  # which is the user's code
+                    self.apply(optimizer)
+                yield
+            finally:
+                self.undo()
+
+        self.undo()
+        if self.inherited([optimizer]) < 1:
+            self._unwrap = run_body_in(optimizer, lowered)
+
     def apply(self, optimizer: Optimizer) -> None:
+        """Lower the rates now, unless the step's body is still to do so."""
+        if self._unwrap is not None:
+            return
         self.undo()
         for group in optimizer.param_groups if self.value != 1 else ():
             group[GROUP_KEY] = self.value  # again, since a load replaces the groups
@@ -52,6 +75,9 @@ class RateFactor:
                 group["lr"] = lowered
 
     def undo(self) -> None:
+        if self._unwrap is not None:
+            self._unwrap()
+            self._unwrap = None
         while self._replaced:
             group, rate, lowered = self._replaced.pop()
             if group.get("lr") is lowered:  # some optimizers set their own

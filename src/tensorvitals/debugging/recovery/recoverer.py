@@ -21,13 +21,16 @@ from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.recovery.actions import ActionLog
 from tensorvitals.debugging.recovery.evidence import Evidence, EvidenceCollector
 from tensorvitals.debugging.recovery.history import SavedStep, SnapshotHistory
+from tensorvitals.debugging.recovery.jumps import Jump, may_be_new_data
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.rate import RateFactor
 from tensorvitals.debugging.recovery.rewinds import RewindPolicy
 from tensorvitals.debugging.recovery.skips import SkippedSteps
+from tensorvitals.debugging.recovery.trial import Trial
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 _RISING_STEPS = 5  # before a fault, in which growing gradients point to the dynamics
+_WARY_STEPS = 1000  # after a corrupt stretch, in which outliers are skipped at once
 _NONFINITE = "the loss or a gradient was NaN or Inf"
 
 
@@ -35,7 +38,7 @@ class Recoverer(StepListener):
     """Tells the fault policy which steps to skip, and restores snapshots after such steps.
 
     Attributes:
-        collector: A listener of its own, which must be attached too.
+        listeners: It and its helpers, to be attached.
     """
 
     def __init__(
@@ -45,7 +48,9 @@ class Recoverer(StepListener):
         options: Recovery,
         rank_vote: RankVote | None,
     ) -> None:
-        self.collector = EvidenceCollector(watcher, dispatcher)
+        self._collector = EvidenceCollector(watcher, dispatcher)
+        self._trial = Trial(watcher)
+        self.listeners = [self._collector, self._trial, self]
         self._watcher = watcher
         self._recorder = watcher.recorder
         self._options = options
@@ -54,7 +59,7 @@ class Recoverer(StepListener):
         self._history = SnapshotHistory(
             options, watcher.config.model_index, watcher.recorder, dispatcher.writer.world_size
         )
-        self._skips = SkippedSteps(options.max_skips, self._history, self._log)
+        self._skips = SkippedSteps(options.max_skips, self._history, self._trial, self._log)
         self._rewinds = RewindPolicy(dispatcher, options.max_attempts, self._history, self._log)
         self._rate = RateFactor(dispatcher)
         self._recent = RecentRange(options.sigmas, dispatcher.step)
@@ -62,6 +67,9 @@ class Recoverer(StepListener):
         self._updates_since_snapshot = math.inf
         self._replaced_at = -math.inf
         self._rose_at = -math.inf  # the last step with a growing gradient norm
+        self._jump: Jump | None = None  # `_recent` stays as it was until this is decided
+        self._undone_at = -math.inf
+        self._next_jump_snapshot = 0.0  # the first step at which a jump may take its own
         # Of the open step.
         self._evidence: Evidence | None = None
         self._fault: str | None = None  # why it is skipped
@@ -70,15 +78,8 @@ class Recoverer(StepListener):
         if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:
             self._recorder.run_guarded(self._rate.read_earlier_attempts)
 
-    def before_state_access(self) -> None:
-        if self._is_concluded:  # a checkpoint must not get the weights of the coming trial
-            self._skips.swap_model(to_snapshot=False)
-
-    def before_step(self, step: Step) -> None:
-        self._skips.swap_model(to_snapshot=True)
-
     def on_step_begin(self, step: Step) -> None:
-        self._rate.undo()  # in case the optimizer raised
+        self._rate.undo()  # in case a hook of the optimizer raised
         self._evidence = None
         self._fault = None
         self._is_concluded = False
@@ -89,9 +90,11 @@ class Recoverer(StepListener):
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
         self._is_updating = True
+        self._rate.before_update(optimizer.optimizer, optimizer.has_closure)
 
     def must_skip(self, step: Step, optimizer: OptimizerHook, is_nonfinite: bool) -> bool:
         """Share this rank's evidence, and return whether to withhold the step's gradients."""
+        self._trial.hide()
         for saved in self._history.saved[-1:]:
             saved.snapshot.finish()
         is_first = self._evidence is None
@@ -117,10 +120,17 @@ class Recoverer(StepListener):
         self._is_concluded = True
         if self._rate.value != 1:
             self._recorder.log(RATE_FACTOR, self._rate.value)
+        if self._rewinds.follow_rate(evidence.rate * self._rate.value):
+            self._lower_rate()
+            self._log.lower_again(step.number, self._rate.value)
         if self._fault is not None:
             self._after_skip(step.number, evidence, self._fault)
             return
         self._skips.end_stretch(step.number)
+        if self._jump is not None and not evidence.is_warm_restart:
+            self._updates_since_snapshot += 1
+            self._follow_jump(step.number, self._jump, evidence)
+            return
         if self._recent.is_rising(evidence.norm):
             self._rose_at = step.number
         if evidence.is_warm_restart:  # the loss is meant to rise
@@ -134,17 +144,21 @@ class Recoverer(StepListener):
     def on_close(self) -> None:
         self._rate.undo()
         self._skips.clear()
+        self._jump = None
         self._history.close()
 
     def _observe(self, optimizer: OptimizerHook) -> Evidence:
         history = self._history
-        evidence = self.collector.collect(optimizer, self._recent)
-        state = self.collector.state
+        evidence = self._collector.collect(optimizer, self._recent)
+        state = self._collector.state
         if evidence.was_replaced or self._is_snapshot_due(history.interval):
-            history.plan(state, self.collector.tokens)
+            history.plan(state, self._collector.tokens)
         has_bad_snapshot = history.newest_is_nonfinite
         history.newest_is_nonfinite = False
-        alarm, first_sign = self._rewinds.pop_alarm(self._recent)
+        if (saved := self._snapshot_to_compare(evidence)) is not None:
+            evidence = self._collector.add_gain(evidence, saved.snapshot)
+        jumped_at = math.inf if self._jump is None else self._jump.step
+        alarm, first_sign = self._rewinds.pop_alarm(self._recent, jumped_at)
         may_lower = self._options.rate_factor < 1
         return evidence._replace(
             alarm=alarm,
@@ -154,6 +168,16 @@ class Recoverer(StepListener):
             minus_capacity=-history.capacity,
             minus_factor=-self._rate.inherited(state.optimizers) if may_lower else -1,
         )
+
+    def _snapshot_to_compare(self, evidence: Evidence) -> SavedStep | None:
+        """Return the snapshot whose `gain` helps to explain a high loss, if there is one."""
+        if self._jump is not None:
+            return self._jump.saved
+        if self._skips.in_a_row or evidence.loss <= self._recent.loss_limit():
+            return None
+        saved = self._history.before(self._watcher.steps.step.number)
+        # One that has learnt little does better on any new data.
+        return saved if saved is not None and self._recent.is_near(saved.recent) else None
 
     def _share(self, own: Evidence) -> Evidence:
         if self._rank_vote is None:
@@ -165,13 +189,13 @@ class Recoverer(StepListener):
 
     def _judge(self, step: Step, evidence: Evidence) -> None:
         """Set `_fault` if the step must be skipped."""
-        if self._skips.on_trial is not None:
+        if self._trial.saved is not None:
             self._fault = "a snapshot was tried"
         else:
             self._fault = _NONFINITE if evidence.is_nonfinite else None
             self._update_history(step.number, evidence)
         if -evidence.minus_factor < self._rate.value:
-            self._rate.set(-evidence.minus_factor, self.collector.state.optimizers)
+            self._rate.set(-evidence.minus_factor, self._collector.state.optimizers)
             self._log.inherit(step.number, self._rate.value)
         if evidence.alarm != MISSING:
             kind = OF_DYNAMICS[int(evidence.alarm)]
@@ -182,9 +206,7 @@ class Recoverer(StepListener):
             # Before the update, since the very first one may do the damage.
             recent = copy.deepcopy(self._recent)
             recent.add(evidence.loss, evidence.norm)
-            self._take_snapshot(step.number, recent, evidence)
-            for saved in self._history.saved:
-                saved.snapshot.finish()
+            self._take_snapshot_before_update(step.number, recent, evidence)
 
     def _update_history(self, step: int, evidence: Evidence) -> None:
         history = self._history
@@ -200,13 +222,15 @@ class Recoverer(StepListener):
             if step - self._replaced_at >= evidence.interval:  # some loops load at every step
                 self._updates_since_snapshot = math.inf
             self._replaced_at = step
+        if self._jump is not None and self._jump.saved not in history.saved:
+            self._jump = None
 
     def _describe_outlier(self, evidence: Evidence) -> str | None:
         if evidence.has_other_goal:
             return None
         strictness = 2 if self._skips.in_a_row else 1  # a bad stretch has milder batches too
         if evidence.loss > self._recent.loss_limit(strictness):
-            count = self.collector.most_backwards
+            count = self._collector.most_backwards
             usual = self._recent.level * count
             return f"the loss was {evidence.loss * count:.3g} (usually {usual:.3g})"
         if evidence.norm > (limit := self._recent.norm_limit(strictness)):
@@ -214,9 +238,19 @@ class Recoverer(StepListener):
         return None
 
     def _judge_outlier(self, step: int, evidence: Evidence, outlier: str) -> None:
-        """Skip an outlier, unless those before it show that it belongs to the data."""
+        """Skip an outlier, unless it may belong to the data."""
         is_mild = self._recent.is_mild(evidence.loss, evidence.norm)
-        if (count := self._skips.count_beyond_limit(step)) is not None:
+        if evidence.has_new_loss and evidence.loss > self._recent.loss_limit():
+            self._log.leave_alone(step)
+            self._renew_range(step)
+        elif self._jump is not None:
+            self._fault = None if self._jump.is_bearable(evidence) else outlier
+        elif self._is_calm(step) and may_be_new_data(evidence, self._recent):
+            if step >= self._next_jump_snapshot:  # or frequent outliers would cost too much time
+                self._next_jump_snapshot = step + evidence.interval
+                self._take_snapshot_before_update(step, self._recent, evidence)
+            self._jump = Jump(step, self._history.saved[-1], self._recent)
+        elif (count := self._skips.count_beyond_limit(step)) is not None:
             self._log.accept(step, outlier, count)
             self._renew_range(step)
         elif is_mild and (count := self._skips.count_recurring(step)) is not None:
@@ -226,27 +260,69 @@ class Recoverer(StepListener):
             self._fault = outlier
             self._skips.add_outlier(step, is_mild)
 
+    def _is_calm(self, step: int) -> bool:
+        """Return whether an update could be undone, and the steps before it show no fault."""
+        return bool(self._history.saved) and not (
+            self._skips.is_in_stretch(step)
+            or self._rewinds.follows_rewind(step)
+            or step - self._undone_at < _WARY_STEPS
+            or step - self._rose_at <= _RISING_STEPS
+        )
+
+    def _follow_jump(self, step: int, jump: Jump, evidence: Evidence) -> None:
+        jump.add(evidence)
+        if jump.was_harmless():
+            self._jump = None
+        elif jump.is_unlearnable():
+            self._undo(step, jump, "the model has since learnt only to guess")
+        elif jump.wants_trial():
+            self._log.trial(step + 1, jump.saved.step)
+            self._trial.begin(jump.saved)
+        elif step - jump.step >= self._options.max_skips:
+            self._log.leave_alone(step)
+            self._rewinds.blame_data(jump.step, step)
+            self._renew_range(step)
+            for one in jump.steps[len(jump.steps) // 2 :]:
+                self._recent.add(one.loss, one.norm)
+
+    def _after_skip_in_jump(self, step: int, jump: Jump, evidence: Evidence, fault: str) -> None:
+        reason = jump.reason_to_undo(evidence, was_trial=self._trial.saved is not None)
+        self._trial.end()
+        if reason is None:
+            self._log.skip(step, fault)
+        else:
+            self._undo(step, jump, reason)
+
+    def _undo(self, step: int, jump: Jump, reason: str) -> None:
+        self._undone_at = step
+        self._rewinds.blame_data(jump.step, step)
+        run_to_completion(self._restore, jump.saved)
+        self._log.undo(step, f"the loss jumped at step {jump.step}, and {reason}", jump.saved.step)
+
     def _after_skip(self, step: int, evidence: Evidence, fault: str) -> None:
         self._next_scale = self._copy_loss_scale()  # or each bad batch would halve it
         skips = self._skips
-        if skips.on_trial is not None:  # only now has the fault policy put back its buffers
-            skips.swap_model(to_snapshot=False)
+        if self._trial.saved is not None:
             self._update_history(step, evidence)
         first_skip = step - len(skips.in_a_row)
         was_rising = first_skip - self._rose_at <= _RISING_STEPS
         if evidence.alarm != MISSING:
-            saved = self._rewinds.snapshot_before(int(-evidence.minus_first_sign))
-            self._rewind(step, fault, saved, is_unstable=True)
+            first_sign = int(-evidence.minus_first_sign)
+            self._rewind(step, fault, self._rewinds.snapshot_before(first_sign), is_unstable=True)
+            if self._rate.value < 1:
+                self._rewinds.blame_rate(max(step - first_sign, 0))
         elif evidence.has_nan_weights:
             reason = "the weights held NaN"
             if (saved := self._history.before(first_skip)) is None:
                 raise FaultError(f"Recovery cannot go on: {reason}, and there is no snapshot.")
             self._rewind(step, reason, saved, was_rising)
+        elif self._jump is not None:
+            self._after_skip_in_jump(step, self._jump, evidence, fault)
         elif skips.has_passed_trial is not None:
             reason = f"the weights were damaged by step {first_skip}, as a snapshot did far better"
             self._rewind(step, reason, skips.has_passed_trial, was_rising)
         elif evidence.is_nonfinite and len(skips.in_a_row) >= self._options.max_skips:
-            skips.end_trial()
+            self._trial.end()
             raise FaultError(
                 f"{counted(len(skips.in_a_row), 'step')} in a row were skipped, and this one has "
                 "NaN or Inf too. The weights are those from before them. See max_skips in "
@@ -262,6 +338,7 @@ class Recoverer(StepListener):
         options = self._options
         lowers = (is_unstable or self._rewinds.follows_rewind(step)) and options.rate_factor < 1
         self._skips.clear()
+        self._jump = None
         if saved is None and not lowers:
             return
         number = self._rewinds.count_attempt(step, reason, lowers)
@@ -269,12 +346,17 @@ class Recoverer(StepListener):
             run_to_completion(self._restore, saved)
         if lowers:
             self._recent.distrust_start()
-            self._rate.set(self._rate.value * options.rate_factor, self.collector.state.optimizers)
+            self._lower_rate()
         factor = self._rate.value if lowers else None
         attempt = f"attempt {number} of {options.max_attempts}"
         self._log.rewind(step, reason, None if saved is None else saved.step, factor, attempt)
 
+    def _lower_rate(self) -> None:
+        factor = self._rate.value * self._options.rate_factor
+        self._rate.set(factor, self._collector.state.optimizers)
+
     def _restore(self, saved: SavedStep) -> None:
+        self._jump = None
         saved.snapshot.restore()
         while self._history.saved[-1] is not saved:
             self._history.drop(self._history.saved[-1])
@@ -292,10 +374,18 @@ class Recoverer(StepListener):
         self._updates_since_snapshot = 1
         if capacity := int(-evidence.minus_capacity):
             scale = self._copy_loss_scale()
-            state = self.collector.state
+            state = self._collector.state
             self._history.take(state, step, recent, scale, capacity, int(evidence.interval))
 
+    def _take_snapshot_before_update(
+        self, step: int, recent: RecentRange, evidence: Evidence
+    ) -> None:
+        self._take_snapshot(step, recent, evidence)
+        for saved in self._history.saved:
+            saved.snapshot.finish()
+
     def _renew_range(self, step: int) -> None:
+        self._jump = None
         self._recent = self._recent.renewed(step)
         self._skips.clear()
 

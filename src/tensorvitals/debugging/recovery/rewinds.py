@@ -1,6 +1,7 @@
 """Decides which alarms call for a rewind, how far back it goes, and when to give up."""
 
 import math
+from collections import deque
 
 from tensorvitals.core.errors import FaultError
 from tensorvitals.core.findings import OF_DYNAMICS, Finding
@@ -15,6 +16,7 @@ _RELAPSE_STEPS = 5
 # These have other causes too, so they count only if the loss has risen, or soon does.
 _IF_LOSS_ROSE = ("activation_growth", "dead_units")
 _WAIT_STEPS = 200
+_KEPT_RATES = 4096
 
 
 class RewindPolicy:
@@ -33,6 +35,9 @@ class RewindPolicy:
         self._log = log
         self._first_step = dispatcher.step
         self._rewound_at = -math.inf
+        self._of_data = range(0)  # the latest steps in which changed data explains an alarm
+        self._rates: deque[float] = deque(maxlen=_KEPT_RATES)  # as applied in the latest steps
+        self._harmful_rate = math.inf
         self._attempts = 0
         self._lowerings = 0
         self._waiting: list[tuple[int, Finding]] = []  # alarms, with the step of their arrival
@@ -40,16 +45,40 @@ class RewindPolicy:
     def follows_rewind(self, step: int) -> bool:
         return step - self._rewound_at < _CALM_STEPS
 
-    def pop_alarm(self, recent: RecentRange) -> tuple[float, float]:
-        """Return the kind, as an index, and the first step of the earliest new instability."""
+    def follow_rate(self, rate: float) -> bool:
+        """Return whether a schedule has just raised the lowered rate to where the fault began."""
+        is_back = bool(self._rates) and self._rates[-1] < self._harmful_rate <= rate
+        self._rates.append(rate)
+        if is_back:
+            self._harmful_rate = math.inf
+        return is_back
+
+    def blame_rate(self, steps_ago: int) -> None:
+        self._harmful_rate = self._rates[max(len(self._rates) - 1 - steps_ago, 0)]
+
+    def blame_data(self, first: int, last: int) -> None:
+        """Drop the alarms that began with a jump of the loss that came from the data."""
+        self._of_data = range(first - MARGIN, last + 1)
+
+    def pop_alarm(self, recent: RecentRange, jumped_at: float) -> tuple[float, float]:
+        """Return the kind, as an index, and the first step of the earliest new instability.
+
+        An alarm that began with the open jump at `jumped_at` waits until that is decided.
+        """
         step = self._dispatcher.step
         alarms = self._waiting + [(step, one) for one in self._dispatcher.pop_alarms_of_dynamics()]
-        signs = [(self._first_sign(alarm, recent), alarm.kind) for _, alarm in alarms]
-        self._waiting = [
-            (arrival, alarm)
-            for (arrival, alarm), (sign, _) in zip(alarms, signs, strict=True)
-            if sign == math.inf and alarm.kind in _IF_LOSS_ROSE and step - arrival < _WAIT_STEPS
-        ]
+        self._waiting = []
+        signs = []
+        for arrival, alarm in alarms:
+            may_be_data = alarm.kind != "attention_logits"
+            if may_be_data and alarm.step in self._of_data:
+                continue
+            if may_be_data and alarm.step >= jumped_at - MARGIN:
+                self._waiting.append((step, alarm))
+            elif (sign := self._first_sign(alarm, recent)) < math.inf:
+                signs.append((sign, alarm.kind))
+            elif alarm.kind in _IF_LOSS_ROSE and step - arrival < _WAIT_STEPS:
+                self._waiting.append((arrival, alarm))
         first_sign, kind = min(signs, default=(math.inf, ""))
         return (MISSING if first_sign == math.inf else OF_DYNAMICS.index(kind)), first_sign
 

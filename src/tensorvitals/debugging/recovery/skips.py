@@ -3,11 +3,11 @@
 import math
 from collections import deque
 
-from tensorvitals.core.interrupts import run_to_completion
 from tensorvitals.debugging.recovery.actions import ActionLog
 from tensorvitals.debugging.recovery.evidence import Evidence
-from tensorvitals.debugging.recovery.history import SavedStep, SnapshotHistory
+from tensorvitals.debugging.recovery.history import MARGIN, SavedStep, SnapshotHistory
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
+from tensorvitals.debugging.recovery.trial import Trial
 
 _TRIAL_AFTER = 3  # skips in a row, after which the latest snapshot is tried
 _OLDEST_TRIAL_AFTER = 12
@@ -27,16 +27,17 @@ class SkippedSteps:
 
     Attributes:
         in_a_row: The losses of the steps just skipped.
-        on_trial: The snapshot on which the open or the coming step runs.
         has_passed_trial: The snapshot to restore if the stretch goes on.
     """
 
-    def __init__(self, max_skips: int, history: SnapshotHistory, log: ActionLog) -> None:
+    def __init__(
+        self, max_skips: int, history: SnapshotHistory, trial: Trial, log: ActionLog
+    ) -> None:
         self.in_a_row: list[float] = []
-        self.on_trial: SavedStep | None = None
         self.has_passed_trial: SavedStep | None = None
         self._max_skips = max_skips
         self._history = history
+        self._trial = trial
         self._log = log
         self._last_resort: SavedStep | None = None  # it passed a trial that proves little
         self._outlier_steps: deque[int] = deque(maxlen=math.ceil(2.5 * max_skips))
@@ -48,6 +49,11 @@ class SkippedSteps:
         period = step // self._max_skips
         if is_mild and not self.in_a_row and period not in self._mild_periods:
             self._mild_periods.append(period)
+
+    def is_in_stretch(self, step: int) -> bool:
+        """Return whether outliers were skipped just before `step`."""
+        steps = self._outlier_steps
+        return bool(self.in_a_row or (steps and step - steps[-1] <= MARGIN))
 
     def count_beyond_limit(self, step: int) -> int | None:
         """Return how many steps were skipped, if they are too many to be bad batches."""
@@ -75,8 +81,8 @@ class SkippedSteps:
             recent: The range of the steps that were applied.
             is_suspect: Whether something else already points to the weights.
         """
-        tried = self.on_trial
-        self.end_trial()
+        tried = self._trial.saved
+        self._trial.end()
         if tried is not None and self._is_better(tried, evidence, recent):
             if is_suspect or self._is_conclusive(tried, recent):
                 self.has_passed_trial = tried
@@ -86,17 +92,7 @@ class SkippedSteps:
             self.has_passed_trial = self._last_resort
         if (saved := self._due_for_trial(step + 1 - len(self.in_a_row), recent)) is not None:
             self._log.trial(step + 1, saved.step)
-            self.on_trial = saved
-            self.swap_model(to_snapshot=True)
-
-    def swap_model(self, to_snapshot: bool) -> None:
-        """In a trial, give the model the snapshot's weights or its own."""
-        if self.on_trial is not None:
-            run_to_completion(self.on_trial.snapshot.swap_model, to_snapshot)
-
-    def end_trial(self) -> None:
-        self.swap_model(to_snapshot=False)
-        self.on_trial = None
+            self._trial.begin(saved)
 
     def end_stretch(self, step: int) -> None:
         """Note that `step` was applied, so the skips before it were bad batches."""
@@ -105,7 +101,7 @@ class SkippedSteps:
         self.forget_trials()
 
     def forget_trials(self) -> None:
-        self.end_trial()
+        self._trial.end()
         self.has_passed_trial = None
         self._last_resort = None
 

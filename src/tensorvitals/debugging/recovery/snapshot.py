@@ -12,6 +12,7 @@ from tensorvitals.torch_internals import has_own_dispatch, local_shard, unobserv
 from tensorvitals.torch_internals.pytree import tensor_leaves, tree_map
 
 _ALIGNMENT = 64
+_SAMPLE_SIZE = 16384  # values of a weight
 
 
 class TrainingState(NamedTuple):
@@ -100,12 +101,27 @@ class Snapshot:
                 torch.cuda.current_stream(device).wait_stream(stream)
             self._pending = []
 
-    def swap_model(self, to_snapshot: bool) -> None:
-        """Give the model these weights and buffers, or its own again. It can be repeated."""
+    def gain(self) -> float:
+        """Estimate from the gradients by how much these weights would lower the step's loss."""
+        self._wait()
+        total = 0.0
+        with unobserved():
+            for weight, copy in zip(self._state.weights, self._weights, strict=True):
+                gradient = weight.grad
+                if gradient is None or not (is_plain(gradient) and _can_hold(weight, copy)):
+                    continue
+                stride = copy.numel() // _SAMPLE_SIZE | 1
+                parts = (local_shard(t).flatten()[::stride] for t in (gradient, weight, copy))
+                slope, now, then = (part.real.cpu().float() for part in parts)
+                total += float(slope @ (now - then)) * weight.numel() / max(len(now), 1)
+        return total
+
+    def swap_weights(self, to_snapshot: bool) -> None:
+        """Give the model these weights, or its own again. It can be repeated."""
         with unobserved():
             self._finish_exchange()
             # Going back in reverse order is right even for tensors that share memory.
-            for live, copy in list(self._model_pairs())[:: 1 if to_snapshot else -1]:
+            for live, copy in list(self._pairs({}))[:: 1 if to_snapshot else -1]:
                 if (id(copy) in self._swapped) != to_snapshot:
                     self._wait()
                     # Through `data`, since a graph of the coming step may already hold the tensor.
@@ -117,7 +133,7 @@ class Snapshot:
         """Write the copy back, in place wherever a tensor still has its shape."""
         self._wait()
         with unobserved():
-            for live, copy in self._model_pairs():
+            for live, copy in self._pairs(self._state.named_buffers()):
                 live.copy_(copy)
             for optimizer, kept in zip(self._state.optimizers, self._optimizer_states, strict=True):
                 self._restore_table(optimizer.state, kept)
@@ -147,8 +163,8 @@ class Snapshot:
             torch.cuda.synchronize(device)
         self._pending = []
 
-    def _model_pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        buffers = self._state.named_buffers()
+    def _pairs(self, buffers: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each weight, and each of `buffers`, with its copy."""
         pairs = [*zip(self._state.weights, self._weights, strict=True)]
         pairs += [(buffers[name], copy) for name, copy in self._buffers.items() if name in buffers]
         for live, copy in pairs:

@@ -220,6 +220,8 @@ class RuleRunner:
 
     def _restart_rules_of_dynamics(self) -> None:
         """After a rewind these rules' baselines are out of date, and a relapse is a new fault."""
+        self._steps_checked = 0  # it is as likely now as at the start, so it is looked for as often
+        self._length = _SHORT_BLOCK
         for rule in {*self._checkers, *self._early_rules}:
             if rule.kind in OF_DYNAMICS and type(rule) in BUILT_IN_RULES:
                 settings = {name: getattr(rule, name) for name in rule.default_settings()}

@@ -1,0 +1,123 @@
+"""Follows a jump of the loss, to tell a change that lasts from a stretch of corrupt data."""
+
+from itertools import pairwise
+from statistics import fmean
+
+from tensorvitals.debugging.recovery.evidence import Evidence
+from tensorvitals.debugging.recovery.history import SavedStep
+from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
+
+_FEW = 3  # steps: they show a second change, or are isolated outliers, or are skips in a row
+_WINDOW = 16  # steps that show the noise, or that the loss has settled
+# A model that does far worse than an untrained one is sure of other targets: they are corrupt.
+_OF_FIRST = 2.5
+_OF_USUAL = 5  # for a pretrained model, whose first loss was low already
+_UNLEARNT = 2 / 3  # of the first loss
+_EXPLAINED = 0.6  # of a rise, by `Evidence.gain`. Where the loss is convex, damage gives 1 or more
+
+
+def may_be_new_data(evidence: Evidence, usual: RecentRange) -> bool:
+    """Return whether an outlier is moderate, and its gradient does not point back to a snapshot."""
+    is_damage = evidence.gain > _EXPLAINED * (evidence.loss - usual.mean)
+    return _is_moderate(evidence.loss, evidence.norm, usual) and not is_damage
+
+
+class Jump:
+    """The steps since a moderate outlier. They are applied, and a snapshot can undo them.
+
+    New data and corrupt data look alike until the corrupt data ends. Only a trial proves that it
+    has ended, and a trial costs a step. So one is asked for only if the data has changed a second
+    time, and the loss is still too high.
+
+    Attributes:
+        step: The step of the first outlier.
+        saved: The snapshot from before it.
+        steps: What each applied step showed.
+    """
+
+    def __init__(self, step: int, saved: SavedStep, usual: RecentRange) -> None:
+        self.step = step
+        self.saved = saved
+        self.steps: list[Evidence] = []
+        self._usual = usual
+        self._skips_in_a_row = 0
+        self._tried_after = 0  # steps
+
+    def is_bearable(self, evidence: Evidence) -> bool:
+        """Return whether to apply a step. The limits are wide, since new data varies too."""
+        return _is_moderate(evidence.loss / 2, evidence.norm / 2, self._usual)
+
+    def add(self, evidence: Evidence) -> None:
+        self._skips_in_a_row = 0
+        if MISSING not in (evidence.loss, evidence.gain):
+            self.steps.append(evidence)
+
+    def was_harmless(self) -> bool:
+        """Return whether there were only a few outliers, and the loss is as it was before them."""
+        later = [one.loss for one in self.steps[_FEW:]]
+        return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
+
+    def wants_trial(self) -> bool:
+        """Return whether the coming step should run on the snapshot. Call it once a step."""
+        losses = [one.loss for one in self.steps]
+        if len(losses) <= self._tried_after + _FEW or self._usual.deviation(losses[-_FEW:]) < 1:
+            return False
+        if has_changed := self._has_changed_again(losses):
+            self._tried_after = len(losses)
+        return has_changed
+
+    def is_unlearnable(self) -> bool:
+        """Return whether the model did worse than an untrained one, and then settled near that.
+
+        Random targets do this. Their end is hard to see, since a model that guesses has the same
+        loss on any data.
+        """
+        if len(self.steps) < 1.5 * _WINDOW:
+            return False
+        untrained = self._usual.first_loss
+        level = self._usual.mean
+        first = self.steps[0].loss
+        window = [one.loss for one in self.steps[-_WINDOW:]]
+        before = fmean(window[: _WINDOW // 2]) - level
+        now = fmean(window[_WINDOW // 2 :]) - level
+        has_settled = 0.9 * before < now < 0.75 * (first - level)
+        return has_settled and first > untrained and level < _UNLEARNT * untrained < min(window)
+
+    def reason_to_undo(self, evidence: Evidence, was_trial: bool) -> str | None:
+        """Judge a skipped step."""
+        if not was_trial:
+            self._skips_in_a_row += 1
+            return "then got far worse" if self._skips_in_a_row >= _FEW else None
+        is_better = MISSING < evidence.loss < max(one.loss for one in self.steps[-_FEW:])
+        if is_better and self._usual.is_typical(evidence.loss, evidence.norm):
+            return "that data has ended and has left the weights damaged"
+        return None
+
+    def _has_changed_again(self, losses: list[float]) -> bool:
+        """When the old data is back, the loss jumps again, or the gradient turns back at once."""
+        level = self._usual.mean
+        size = losses[0] - level
+        if _steps_up(losses, 0.1 * size, 4):
+            return True
+        points_back = fmean(one.gain for one in self.steps[-_FEW:]) > _EXPLAINED * (
+            fmean(losses[-_FEW:]) - level
+        )
+        # The estimated loss of the snapshot, negated.
+        merits = [one.gain - one.loss for one in self.steps]
+        return points_back and _steps_up(merits, 0.05 * size, 2.5)
+
+
+def _is_moderate(loss: float, norm: float, usual: RecentRange) -> bool:
+    highest = max(_OF_FIRST * usual.first_loss, _OF_USUAL * usual.mean)
+    return loss <= highest and norm <= usual.norm_limit()
+
+
+def _steps_up(values: list[float], least: float, sigmas: float) -> bool:
+    """Return whether the last few values lie above the others by one sudden rise."""
+    before = values[-_WINDOW:-_FEW]
+    after = values[-_FEW:]
+    noise = fmean([abs(b - a) for a, b in pairwise(before)] or [0.0])
+    rise = min(
+        min(after) - before[-1], fmean(after) - fmean(before[-_FEW:]), 2 * (after[0] - before[-1])
+    )
+    return rise > max(least, sigmas * noise)
