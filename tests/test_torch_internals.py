@@ -409,9 +409,9 @@ def test_saved_setting_gives_negative_dimensions_and_absent_limits():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_flat_copy_keeps_the_dtype_under_autocast_and_shares_no_memory(count):
-    tensors = [torch.ones((), dtype=torch.float16), torch.ones(2, 2, dtype=torch.float16)][:count]
+def test_concatenating_keeps_the_dtype_under_autocast_and_shares_no_memory(count):
+    tensors = [torch.ones(1, dtype=torch.float16), torch.ones(4, dtype=torch.float16)][:count]
     with torch.autocast("cpu"):
-        flat = internals.flat_copy(tensors)
+        flat = internals.concatenate(tensors)
     tensors[0].zero_()
     assert (flat.dtype, flat.tolist()) == (torch.float16, [1] * (4 * count - 3))

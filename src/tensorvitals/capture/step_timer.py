@@ -42,6 +42,7 @@ from tensorvitals.torch_internals.monitoring import at_end_of_backward
 from tensorvitals.torch_internals.pytree import tensor_leaves
 
 _MEMORY_SECONDS = 0.05  # between readings
+_DEVICE_MEMORY_SECONDS = 0.25  # a GPU's statistics take longer to read
 _NOT_READ = math.nan, math.nan
 _USUAL_WAIT = BETWEEN, PAUSE, BETWEEN
 _TIMINGS = "step time", None  # its key in the coverage
@@ -231,7 +232,9 @@ class StepTimer(StepListener):
     def _memory(self) -> tuple[float, float]:
         if (now := time.monotonic()) < self._memory_due:
             return _NOT_READ
-        self._memory_due = now + _MEMORY_SECONDS
+        self._memory_due = now + (
+            _MEMORY_SECONDS if self._device is None else _DEVICE_MEMORY_SECONDS
+        )
         on_device = math.nan if self._device is None else _allocated(self._device)
         try:
             return self._process.memory_info().rss, on_device

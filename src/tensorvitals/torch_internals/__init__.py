@@ -259,13 +259,10 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
-def flat_copy(tensors: list[Tensor]) -> Tensor:
-    """Return the values of tensors of one dtype and device in a new vector, with one `cat`."""
-    if len(tensors) == 1:  # torch would return a view
-        return tensors[0].flatten().clone()
+def concatenate(vectors: list[Tensor]) -> Tensor:
+    """Return the values of vectors of one dtype and device in a new one."""
     with _C._DisableAutocast():  # on a CPU, autocast changes or refuses the dtypes of `cat`
-        flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
-    return flat
+        return torch.cat(vectors)
 
 
 def version_of(tensor: Tensor) -> int:

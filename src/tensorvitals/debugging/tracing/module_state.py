@@ -17,7 +17,7 @@ MAX_COPY_BYTES = 4 << 20  # a larger tensor is only referred to, and checked for
 _CONTAINERS = (list, tuple, dict)
 _MAX_ITEMS = 64  # in a list or dict that still counts as a module's state
 
-_describe = attrgetter("dtype", "device", "shape")
+_shape = attrgetter("shape")
 
 
 class PackedTensors(NamedTuple):
@@ -41,20 +41,26 @@ class TensorPacker:
     """Copies tensors with one op for each dtype and device. Call it `unobserved`."""
 
     def __init__(self) -> None:
-        self._described: tuple[list[str], list[Any]] = [], []
+        self._described: object = None
         self._shapes: list[dict[str, torch.Size]] = []
+        # Flat views, which take longer to make than to copy. They keep their addresses in use.
+        self._vectors: list[list[Tensor]] = []
 
     def pack(self, tensors: Mapping[str, Tensor]) -> PackedTensors:
         """Copy tensors for which `can_pack` holds."""
-        described = list(tensors), list(map(_describe, tensors.values()))
-        if described != self._described:
+        values = tensors.values()
+        described = list(tensors), list(map(Tensor.data_ptr, values)), list(map(_shape, values))
+        if described != self._described or not all(map(Tensor.is_contiguous, values)):
             groups: dict[Any, dict[str, torch.Size]] = {}
             for name, tensor in tensors.items():
                 groups.setdefault((tensor.dtype, tensor.device), {})[name] = tensor.shape
+            self._described = None
             self._shapes = list(groups.values())
-            self._described = described
-        groups_of_tensors = (list(map(tensors.__getitem__, names)) for names in self._shapes)
-        return PackedTensors(list(map(torch_internals.flat_copy, groups_of_tensors)), self._shapes)
+            # Through `.data`, since `swap_tensors` refuses a tensor that has a view.
+            self._vectors = [[tensors[n].data.flatten() for n in names] for names in self._shapes]
+            if all(map(Tensor.is_contiguous, values)):  # else those are copies
+                self._described = described
+        return PackedTensors(list(map(torch_internals.concatenate, self._vectors)), self._shapes)
 
 
 def can_pack(value: Any) -> bool:
