@@ -12,7 +12,6 @@ import { ranker } from "./runs/ranking.js";
 import { differingKeys, filtered } from "./runs/settings.js";
 import { table, ticked } from "./runs/table.js";
 
-const FRESH_MS = 1000;
 const PATIENCE_MS = 1000;
 
 /** @param {HTMLElement} root */
@@ -35,7 +34,8 @@ export function open(root) {
   let scores;
   /** @type {Promise<void> | null} */
   let scoring = null;
-  let askedAt = Number.NEGATIVE_INFINITY;
+  /** @type {string | undefined} */
+  let shownState;
   let [scored, drawn, problem] = ["", "", ""];
 
   /** Read the metrics again if a run has changed, or another metric is wanted. */
@@ -74,10 +74,10 @@ export function open(root) {
   }
 
   return async () => {
-    if (performance.now() - askedAt > FRESH_MS) {
-      all = await ask("runs/table");
-      askedAt = performance.now();
-    }
+    // Sorting, filtering and ticking do not wait for the server to search the folder again.
+    const isAction = shownState !== undefined && shownState !== location.hash;
+    if (!isAction) all = await ask("runs/table");
+    shownState = location.hash;
     // Reading every metric of many runs takes long. Then the table is shown first, and can be used.
     if (!scoring) {
       scoring = score().then(() => {
