@@ -67,10 +67,8 @@ export function open(root) {
     fill(remark, note);
     fill(actions, chosenActions());
     plot.draw(found, differing, ranking);
-    fill(
-      card,
-      found.length ? table(found, differing, ranking) : notice("No run matches the filter."),
-    );
+    const none = all.length > 0 && notice("No run matches the filter.");
+    fill(card, found.length ? table(found, differing, ranking) : none);
   }
 
   return async () => {

@@ -138,7 +138,7 @@ function rankColumns({ metric, by, sign, standings }) {
     cell(/** @type {Run} */ run) {
       const [value, step] = standings.get(run.name)?.[key] ?? [];
       const title = step !== undefined && `at step ${format.count(step)}`;
-      return h(key === by ? "b" : "span", { title }, format.number(value));
+      return h(key === by ? "strong" : "span", { title }, format.number(value));
     },
     isNumber: true,
     startsDown: sign > 0,
