@@ -135,6 +135,20 @@ def test_twelve_runs_can_be_told_apart_and_keep_their_styles(visit, runs, theme)
 
 
 @pytest.mark.slow
+def test_a_reload_keeps_the_colours_of_runs_that_were_reordered(visit, runs):
+    page = visit(runs, view="metrics", run=SWEEP[:7])
+    page.evaluate(
+        "(runs) => location.hash = 'view=metrics&run=' + runs.join('&run=')", SWEEP[6::-1]
+    )
+    legend = page.locator(".run-legend")
+    expect(legend.locator("span")).to_have_text(SWEEP[6::-1])
+    before = legend.inner_html()
+    page.reload()
+    settle(page)
+    assert legend.inner_html() == before
+
+
+@pytest.mark.slow
 def test_each_of_twenty_classes_of_an_embedding_has_its_own_look(visit, tmp_path):
     with start(tmp_path) as run:
         vectors = np.random.default_rng(0).normal(size=(200, 4))

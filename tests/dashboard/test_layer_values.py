@@ -138,3 +138,33 @@ def test_new_steps_keep_the_readout_under_the_pointer_and_a_typed_step(visit, tm
     expect(page.locator(".ranking > p")).to_contain_text("in step 49")
     page.keyboard.type("2\n")
     expect(page.locator(".ranking > p")).to_contain_text("in step 12")
+
+
+@pytest.mark.slow
+def test_one_step_of_two_ranks_says_whose_value_it_is_and_shows_a_collapsed_head(visit, tmp_path):
+    series = [SERIES[0], *(SeriesKey("attn", "attention_entropy", at, "train") for at in (0, 1))]
+    writers = [start(tmp_path, series=series, rank=rank, world_size=2, job="a") for rank in (0, 1)]
+    for writer, size in zip(writers, (1, 7), strict=True):
+        data = {"signals": ["attention_entropy"]}
+        writer.add_event("fact", {"kind": PROBES, "step": 0, "data": data})
+        writer.add_rows(rows_of(0, [[size], [3], [0.01]]))
+        writer.close("finished", last_step=0)
+    page = visit(tmp_path, view="layers", layer="block.attn")
+    expect(read(page)).to_contain_text("rms 7 (×1 its median) most extreme of 2 ranks")
+    expect(page.get_by_label("Colour")).to_have_value("absolute")
+    page.locator(".panel .curve-area").press("End")
+    expect(page.locator(".panel .curve-readout")).to_contain_text("7most extreme of 2 ranks")
+    expect(page.locator(".panel .curve-x")).to_have_text(["0", "1"])
+    page.get_by_label("Rank", exact=True).select_option("0")
+    expect(read(page)).to_have_text("block.attn, step 0 rms 1 (×1 its median)")
+
+    page.get_by_label("Signal").select_option("attention_entropy")
+    page.get_by_label("Parts of attn").click()
+    expect(read(page)).to_contain_text("value 0.01 the least of its 2")
+
+
+@pytest.mark.slow
+def test_choosing_a_folded_member_leaves_the_sections_of_metrics_folded(visit, runs):
+    page = visit(runs, view="layers", folded="system")
+    page.get_by_label("Folded").select_option("least")
+    assert state_of(page)["folded"] == "system"

@@ -187,6 +187,20 @@ def test_minus_stays_within_the_run_and_a_double_click_only_resets(visit, runs):
     assert "layer" in state_of(page)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("across", [0.1, 0.95])  # the opened panel covers the second
+def test_a_slow_double_click_closes_the_layer_that_it_opened(visit, runs, across):
+    page = visit(runs, view="layers", **{"from": 2000, "to": 2999})
+    box = page.locator(".map .cells").bounding_box()
+    page.mouse.click(box["x"] + across * box["width"], box["y"] + 60)
+    expect(page.locator(".panel")).to_be_visible()
+    settle(page)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(page.locator(".panel")).to_be_hidden()
+    assert not {"to", "layer", "step"} & set(state_of(page))
+
+
 def test_names_stay_text(visit, runs):
     page = visit(runs, view="layers", layer=HOSTILE)
     expect(page.locator(".panel h2")).to_have_text(HOSTILE)

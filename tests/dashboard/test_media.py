@@ -150,3 +150,30 @@ def test_missing_file_is_named_and_the_rest_is_shown(visit, tmp_path):
     page = visit(tmp_path, view="metrics", run="a")
     expect(card(page, "picture").get_by_role("alert")).to_contain_text(".png")
     expect(card(page, "note")).to_contain_text("still here")
+
+
+@pytest.mark.slow
+def test_a_new_step_keeps_a_plots_zoom_hidden_classes_and_focus(visit, tmp_path):
+    with start(tmp_path) as run:
+
+        def log(step, names):
+            vectors = np.array([[0.0], [1], [2], [10]])
+            points = vitals.Embedding(vectors, list(names))
+            run.log(points=points, classes=vitals.Embedding(vectors, list("xxyy")), step=step)
+            run.flush()
+
+        log(0, "abcd")
+        page = visit(tmp_path, view="metrics", run="a")
+        points, classes = card(page, "points"), card(page, "classes")
+        classes.get_by_role("button", name="x", exact=True).click()
+        points.locator(".curve-area").press("ArrowRight")
+        expect(points.locator(".curve-readout")).to_have_text("a")
+        page.keyboard.press("+")
+        expect(points.locator(".plot-label")).to_have_text(list("abc"))
+        log(1, "efgh")
+        expect(points.locator(".plot-label")).to_have_text(list("efg"))
+    expect(points.locator(".curve-area")).to_be_focused()
+    expect(classes.locator("output")).to_have_text("step 1")
+    expect(classes.locator("g")).to_have_attribute("data-name", "y")
+    points.get_by_role("button", name="Show all").click()
+    expect(points.locator(".plot-label")).to_have_text(list("efgh"))

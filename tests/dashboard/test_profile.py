@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import profiled
 import pytest
@@ -62,6 +63,25 @@ def test_a_stall_of_one_step_is_read_at_its_step_at_any_zoom(visit, tmp_path):
     page.get_by_role("button", name="All steps").click()
     expect(times.locator(".curve-x").last).to_have_text("4,000")
     assert "from" not in state_of(page)
+
+
+@pytest.mark.slow
+def test_new_steps_keep_the_focus_and_a_layers_link_clears_an_old_filter(visit, runs, tmp_path):
+    shutil.copytree(runs / "slow", tmp_path / "slow")
+    writer = start(tmp_path, "slow", series=[], resume=True, world_size=1)
+    page = visit(tmp_path, view="profile", run="slow", layers="^no such layer", scroll=0)
+    times = card(page, "Parts of a step, ms")
+    link = card(page, "Layers").get_by_role("link").first
+    kept = [times.locator(".curve-area"), page.get_by_text("Timeline for Perfetto"), link]
+    for step, element in zip((100, 200, 400), kept, strict=True):
+        element.focus()
+        writer.add_timing(pack_timing(step, step, [0.04, 0, 0, 0.01, 0.02, 0.001, 0], [1, 1]))
+        writer.flush()
+        expect(times.locator(".curve-x").last).to_have_text(str(step))
+        expect(element).to_be_focused()
+    writer.close(last_step=400)
+    page.keyboard.press("Enter")
+    expect(page.locator(".map [aria-current]")).to_have_text(profiled.SLOW_LAYER)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 import torch
 from dashboard.browsing import settle
 from playwright.sync_api import expect
+from recorded import finding, start
 from torch import nn
 
 import tensorvitals as vitals
@@ -205,6 +206,27 @@ def test_a_signal_changes_the_picture_and_a_refresh_keeps_a_typed_index(visit, t
     page.keyboard.type("7\n")
     expect(index).to_have_value("17")
     expect(chosen_value(page)).to_have_text(str(expected[0, 17]))
+
+
+@pytest.mark.slow
+def test_a_new_alarm_leaves_the_view_and_a_new_visit_goes_near_it(visit, runs, tmp_path):
+    shutil.copytree(runs / "dumped", tmp_path / "dumped")
+    writer = start(tmp_path, "dumped", series=[], resume=True, world_size=1)
+    page = visit(tmp_path, view="tensors", run="dumped")
+    title = page.locator(".inspector h2")
+    before = title.inner_text()
+    assert "step 0" in before
+    writer.add_finding(finding(step=5, where="flags"))
+    with page.expect_response("**/tensors/about*"):
+        writer.close("failed", last_step=5)
+    expect(page.locator(".chip .badge")).to_have_text(["failed", "new alarm"])
+    page.get_by_label("Filter tensors").fill(".")  # a user's action can be waited for
+    page.wait_for_url("**tensors.filter*")
+    settle(page)
+    assert title.inner_text() == before
+    page.reload()
+    expect(title).to_have_text("flags output bool[3], step 2")
+    expect(page.locator("main .bar").first).to_contain_text("Step 5, of the alarm, was not dumped")
 
 
 def test_every_kind_of_tensor_is_shown_exactly_and_names_stay_text(visit, runs):

@@ -48,7 +48,7 @@ def listing(request: ApiRequest) -> Row:
         "step": step,
         "ranks": ranks,
         "rank": rank,
-        "culprit": alarm.where if alarm else None,
+        "alarm": {"where": alarm.where, "step": alarm.step} if alarm else None,
         "tensors": [{k: getattr(one, k) for k in _LISTED} for one in tensors if one.rank == rank],
     }
 

@@ -160,7 +160,7 @@ function rangeOf(lines, marks, along) {
   const [from, to] = zoomOf(along);
   const low = from ?? xs.reduce((a, b) => Math.min(a, b), xs[0] ?? 0);
   const high = to ?? xs.reduce((a, b) => Math.max(a, b), low);
-  return low < high ? [low, high] : [high - 1, high + 1];
+  return low < high ? [low, high] : [high === 0 ? 0 : high - 1, high + 1];
 }
 
 /** Drop points outside the zoom, except one on each side, so that y fits it. @param {Line} line @param {number[]} range @returns {Line} */

@@ -47,6 +47,15 @@ const LEAST_DRAG = 5;
 const DOUBLE_CLICK_MS = 300;
 const MOST_RECOVERIES = 3; // in a tooltip
 
+// A double click may be slower than `DOUBLE_CLICK_MS`. Its first click has then opened something, and
+// its second may land on that, so it is heard on the window.
+/** @type {(() => void) | null} */
+let undoClick = null;
+addEventListener("mousedown", ({ detail }) => {
+  if (detail < 2) undoClick = null;
+});
+addEventListener("dblclick", () => undoClick?.());
+
 export function heatMap() {
   const canvas = h("canvas");
   const labels = h("div", { class: "labels" });
@@ -214,10 +223,10 @@ export function heatMap() {
     options.onZoom?.(from, to);
   }
 
-  function resetZoom() {
+  function resetZoom(onZoom = options.onZoom) {
     clearTimeout(pendingPick);
     pendingZoom = null;
-    options.onZoom?.(null, null);
+    onZoom?.(null, null);
   }
 
   /** Where a double click resets the zoom, a click waits to see whether it is one. @param {Cell} cell */
@@ -225,6 +234,10 @@ export function heatMap() {
     const { onPick, onZoom } = options;
     if (!onZoom) return onPick?.(row, column);
     const address = location.hash;
+    undoClick ??= () => {
+      if (location.hash !== address) location.replace(address);
+      resetZoom(onZoom);
+    };
     pendingPick = setTimeout(() => {
       if (location.hash === address) onPick?.(row, column);
     }, DOUBLE_CLICK_MS);
@@ -271,7 +284,6 @@ export function heatMap() {
   });
   cells.addEventListener("pointerleave", unpoint);
   cells.addEventListener("blur", unpoint);
-  cells.addEventListener("dblclick", resetZoom);
   cells.addEventListener("keydown", (event) => {
     const { row, column } = cursor;
     const stride = event.shiftKey ? 10 : 1;

@@ -7,9 +7,11 @@ import { fill, h } from "./dom.js";
 /** @typedef {{x: number, y: number, text: string}} Point The text is shown near the pointer. */
 /** @typedef {{name: string, color: string, dash?: number[], points: Point[], marker?: string}} Trace */
 /** @typedef {{point: Point, left: number, top: number}} Place In fractions of the chart. */
+/** @typedef {{left: number, right: number, top: number, bottom: number}} Box Likewise. */
 
 /**
  * @typedef {object} Options
+ * @property {string} key A plot takes over the zoom and the hidden traces of the last with its key.
  * @property {"area" | "line" | "scatter"} kind A scatter's axes have no labels.
  * @property {number[]} [span] Values that both axes include, until the chart is zoomed.
  * @property {boolean} [hasLegend]
@@ -19,40 +21,103 @@ import { fill, h } from "./dom.js";
 const [X_TICKS, Y_TICKS] = [6, 5];
 const NEAR_PX = 30;
 const LEAST_DRAG_PX = 15;
+const HELP = "Drag, or press +, to zoom. Double-click or 0 resets. Arrows move the cursor.";
+
+/** @type {Map<string, {hidden: Set<string>, inZoom?: (point: Point) => boolean}>} */
+const views = new Map();
 
 /** @param {Trace[]} traces @param {Options} options */
-export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
+export function plot(traces, { key, kind, span = [], hasLegend, hasLabels }) {
+  const view = views.get(key) ?? { hidden: new Set() };
+  views.set(key, view);
   const picture = h("div", { class: "curve-picture" });
   const band = h("div", { class: "curve-band", hidden: true });
   const pointed = h("div");
-  const help = "Chart. Drag to zoom, and double-click to reset.";
-  const area = h("div", { class: "curve-area", role: "img", "aria-label": help });
+  const named = { role: "group", "aria-label": `Chart. ${HELP}`, "data-key": key };
+  const area = h("div", { class: "curve-area", tabindex: 0, ...named, onkeydown });
   area.append(picture, band, pointed);
-  let shown = traces;
-  /** @type {Place[]} */
+  const reset = h("button", { type: "button", class: "plot-reset", onclick: unzoom }, "Show all");
+  /** @type {(point: Point) => Place} */
+  let placeOf;
+  /** Those in sight, from left to right. @type {Place[]} */
   let placed = [];
+  /** The index of the one that is pointed at, or -1. */
+  let cursor = -1;
   /** @type {PointerEvent | null} */
   let grabbed = null;
 
-  /** @param {Point[]} [zoom] The points to fit. By default, all. */
-  function draw(zoom) {
+  function draw() {
+    const shown = traces.filter((trace) => !view.hidden.has(trace.name));
     const points = shown.flatMap((trace) => trace.points);
+    const zoom = view.inZoom ? points.filter(view.inZoom) : [];
+    if (!zoom.length) view.inZoom = undefined;
+    reset.hidden = !view.inZoom;
     /** @param {"x" | "y"} axis @param {number} ticks */
     const scale = (axis, ticks) => {
-      const values = [...(zoom ?? points).map((point) => point[axis]), ...(zoom ? [] : span)];
-      return yScale(values.filter(Number.isFinite), false, ticks);
+      const values = (view.inZoom ? zoom : points).map((point) => point[axis]);
+      return yScale(
+        [...values, ...(view.inZoom ? [] : span)].filter(Number.isFinite),
+        false,
+        ticks,
+      );
     };
     const across = scale("x", X_TICKS);
     const up = scale("y", Y_TICKS);
+    placeOf = (point) => ({ point, left: across.fraction(point.x), top: 1 - up.fraction(point.y) });
     placed = points
-      .map((point) => ({ point, left: across.fraction(point.x), top: 1 - up.fraction(point.y) }))
-      .filter(({ left, top }) => left >= 0 && left <= 1 && top >= 0 && top <= 1);
+      .map(placeOf)
+      .filter(({ left, top }) => left >= 0 && left <= 1 && top >= 0 && top <= 1)
+      .sort((a, b) => a.left - b.left);
     const lines = shown.map((trace) => lineOf(trace, kind));
     const labels = hasLabels
       ? placed.map((one) => h("span", { class: "plot-label", style: styleOf(one) }, one.point.text))
       : [];
     fill(picture, drawing(lines, across, up), labels);
-    fill(pointed);
+    pointAt(-1);
+  }
+
+  /** @param {number} index */
+  function pointAt(index) {
+    cursor = index;
+    fill(pointed, placed[index] && readout(placed[index]));
+  }
+
+  /** A side of the box that is at the chart's edge also lets in later points beyond it. @param {Box} box */
+  function zoomTo(box) {
+    const [place, before] = [placeOf, view.inZoom];
+    /** @param {number} at @param {number} low @param {number} high */
+    const within = (at, low, high) => (low <= 0 || at >= low) && (high >= 1 || at <= high);
+    /** @param {Point} point */
+    function inZoom(point) {
+      const { left, top } = place(point);
+      const isInBox = within(left, box.left, box.right) && within(top, box.top, box.bottom);
+      return isInBox && (!before || before(point));
+    }
+    if (!placed.some(({ point }) => inZoom(point))) return;
+    view.inZoom = inZoom;
+    draw();
+  }
+
+  function unzoom() {
+    view.inZoom = undefined;
+    draw();
+    area.focus({ preventScroll: true });
+  }
+
+  /** @param {KeyboardEvent} event */
+  function onkeydown(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (way) {
+      const next = cursor + way * Math.ceil(placed.length / 100);
+      pointAt(Math.min(Math.max(next, 0), placed.length - 1));
+    } else if (event.key === "+" || event.key === "=") {
+      const { left, top } = placed[cursor] ?? { left: 0.5, top: 0.5 };
+      const height = kind === "scatter" ? 0.25 : 1;
+      zoomTo({ left: left - 0.25, right: left + 0.25, top: top - height, bottom: top + height });
+    } else if (["0", "-", "Escape"].includes(event.key)) unzoom();
+    else return;
+    event.preventDefault();
   }
 
   /** Return the dragged box, in fractions. A short side spans its axis. @param {PointerEvent} end */
@@ -83,36 +148,33 @@ export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
       Math.hypot(left * width - event.offsetX, top * height - event.offsetY),
     );
     const least = distances.reduce((a, b) => Math.min(a, b), NEAR_PX);
-    const near = placed[distances.indexOf(least)];
-    fill(pointed, near && readout(near));
+    pointAt(distances.indexOf(least));
   }
   area.addEventListener("pointermove", onMove);
   // A pointer at rest enters the chart that a live refresh puts under it.
   area.addEventListener("pointerenter", onMove);
   area.addEventListener("pointerup", (event) => {
     const box = boxTo(event);
-    const inside = placed.filter(
-      ({ left, top }) =>
-        left >= box.left && left <= box.right && top >= box.top && top <= box.bottom,
-    );
-    if (!box.isWhole && inside.length) draw(inside.map(({ point }) => point));
+    if (!box.isWhole) zoomTo(box);
   });
   area.addEventListener("lostpointercapture", () => {
     grabbed = null;
     band.hidden = true;
   });
-  area.addEventListener("pointerleave", () => fill(pointed));
-  area.addEventListener("dblclick", () => draw());
+  area.addEventListener("pointerleave", () => pointAt(-1));
+  area.addEventListener("blur", () => pointAt(-1));
+  area.addEventListener("dblclick", unzoom);
 
   /** Return a button that hides or shows a trace. @param {Trace} trace */
   function legendEntry(trace) {
     const dot = h("i", { class: `dot ${trace.marker ?? ""}`, style: `color:${trace.color}` });
     const named = { title: trace.name, "data-key": trace.name };
-    const button = h("button", { type: "button", ...named, "aria-pressed": "true" }, dot);
+    const button = h("button", { type: "button", ...named }, dot);
+    button.ariaPressed = String(!view.hidden.has(trace.name));
     button.append(h("span", {}, trace.name));
     button.addEventListener("click", () => {
-      shown = traces.filter((one) => shown.includes(one) !== (one === trace));
-      button.ariaPressed = String(shown.includes(trace));
+      if (!view.hidden.delete(trace.name)) view.hidden.add(trace.name);
+      button.ariaPressed = String(!view.hidden.has(trace.name));
       draw();
     });
     return button;
@@ -120,7 +182,12 @@ export function plot(traces, { kind, span = [], hasLegend, hasLabels }) {
 
   draw();
   const legend = hasLegend && h("div", { class: "plot-legend" }, traces.map(legendEntry));
-  return h("div", { class: `plot ${kind}` }, h("div", { class: "curve-plot" }, area), legend);
+  return h(
+    "div",
+    { class: `plot ${kind}` },
+    h("div", { class: "curve-plot" }, area, reset),
+    legend,
+  );
 }
 
 /** @param {Trace} trace @param {Options["kind"]} kind @returns {import("./curve.js").Line} */

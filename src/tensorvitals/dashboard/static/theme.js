@@ -61,6 +61,16 @@ export function styleAt(index) {
 
 /** The style of each chosen run, as an index for `styleAt`. @type {Map<string, number>} */
 const indices = new Map();
+try {
+  // They depend on the order of choosing, which the URL does not keep.
+  for (const [name, index] of JSON.parse(sessionStorage.runStyles ?? "[]"))
+    indices.set(name, index);
+  addEventListener("pagehide", () => {
+    sessionStorage.runStyles = JSON.stringify([...indices]);
+  });
+} catch {
+  // A notebook's frame may have no storage.
+}
 
 /**
  * A run's part of a `Line`. Its style comes from its name, unless a run that was chosen earlier has

@@ -44,7 +44,7 @@ export const VIEWS = [
     worksOffline: true,
     load: () => import("./views/metrics.js"),
   },
-  { id: "tensors", title: "Tensors", pausedBy: ["step"], load: () => import("./views/tensors.js") },
+  { id: "tensors", title: "Tensors", load: () => import("./views/tensors.js") },
   { id: "graph", title: "Graph", load: () => import("./views/graph.js") },
   {
     id: "compare",

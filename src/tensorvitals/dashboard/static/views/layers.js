@@ -1,6 +1,6 @@
 // Layers, in the order of execution, against steps, or ranked in a table. Beside the keys that views
 // share, it uses `show`, `statistic`, `mode`, `slot` and `layers` (the filter); for the map `colour`,
-// `folded`, `levels`, `fold`, `unfold` and `scroll`; and for the table `order` and `over`.
+// `member`, `levels`, `fold`, `unfold` and `scroll`; and for the table `order` and `over`.
 //
 // Each key of a link is obeyed. One with a `layer` and no `scroll` also goes to that layer.
 
@@ -12,9 +12,9 @@ import { heatMap } from "../heatmap.js";
 import * as state from "../state.js";
 import { FOLDED, unpacked } from "./layers/cells.js";
 import { mapOptions } from "./layers/map.js";
-import { layerPanel } from "./layers/panel.js";
+import { layerPanel, ranksNote } from "./layers/panel.js";
 import { rankingTable } from "./layers/ranking.js";
-import { BUILT_IN, isProbe, isSize, statisticsOf, withSlots } from "./layers/signals.js";
+import { BUILT_IN, isSize, statisticsOf, usualMember, withSlots } from "./layers/signals.js";
 import { fittingLevels, levelsOf, linesOf, pathOf, treeOf } from "./layers/tree.js";
 
 /** @typedef {import("./layers/cells.js").Answer} Answer */
@@ -35,7 +35,7 @@ export function open(root) {
     rank: choice("Rank", "rank"),
     colour: choice("Colour", "colour"),
     levels: choice("Levels", "levels", { fold: null, unfold: null }),
-    folded: choice("Folded", "folded"),
+    folded: choice("Folded", "member"),
     filter: search("Filter layers", "layers"),
     zoom: unzoom(),
   };
@@ -99,17 +99,18 @@ export function open(root) {
 
   /** @param {LayerMap} map @param {Tree} tree @param {About} about @param {number | null} rank */
   function drawMap(map, tree, about, rank) {
-    const usualColour = isSize(map.statistic) ? "relative" : "absolute";
+    const usualColour = isSize(map.statistic) && map.columns > 1 ? "relative" : "absolute";
     const isRelative = controls.colour.sync(["relative", "absolute"], usualColour) === "relative";
     const depths = Array.from({ length: Math.max(levelsOf(tree), 1) }, (_, at) => `${at + 1}`);
     const usual = state.get("layers") ? depths.length : fittingLevels(tree);
     const lines = linesOf(tree, Number(controls.levels.sync(depths, `${usual}`)));
-    const folded = controls.folded.sync(FOLDED, isProbe(map.signal) ? "greatest" : "own");
+    const folded = controls.folded.sync(FOLDED, usualMember(map.signal));
 
     const findings = about.findings.filter((one) => [null, one.rank].includes(rank));
     const height = (card.parentElement?.clientHeight ?? 0) - BELOW_THE_ROWS;
     const types = new Map(about.types);
-    const options = mapOptions(map, lines, { folded, isRelative, findings, types, height });
+    const ranks = ranksNote(about, rank);
+    const options = mapOptions(map, lines, { folded, isRelative, findings, types, height, ranks });
     heat.draw({ ...options, onScroll });
     const scroll = state.number("scroll");
     if (scroll === null && state.get("layer") !== null) {

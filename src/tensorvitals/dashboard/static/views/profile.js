@@ -43,7 +43,7 @@ export function open(root) {
   const hint = h(
     "span",
     { class: "faint" },
-    "Times leave out the first step, and pauses such as validation. Drag across a chart to zoom.",
+    "Times leave out pauses such as validation, and the first of several steps. Drag across a chart to zoom.",
   );
   const tools = h(
     "div",

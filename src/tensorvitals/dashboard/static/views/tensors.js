@@ -14,7 +14,7 @@ import { chosenAmong, tensorList } from "./tensors/list.js";
  * @property {number} step
  * @property {number[]} ranks
  * @property {number} rank
- * @property {string | null} culprit
+ * @property {{where: string, step: number} | null} alarm
  * @property {boolean} [imported]
  * @property {import("./tensors/list.js").Tensor[]} tensors
  */
@@ -28,7 +28,7 @@ export function open(root) {
   const filter = search("Filter tensors", "tensors.filter");
   const signal = choice("Signal", "tensors.only", { "tensors.window": null });
   const [step, rank] = [choice("Step", "step"), choice("Rank", "rank")];
-  /** @type {{key: string, listing: Listing} | undefined} */
+  /** @type {{stamp: string, asked: string, listing: Listing} | undefined} */
   let loaded;
   /** @param {number} by */
   const stepBy = (by) =>
@@ -49,12 +49,14 @@ export function open(root) {
   return async (stamp) => {
     const run = state.run();
     const [atStep, atRank] = [whole("step"), whole("rank")];
-    const key = JSON.stringify([stamp, atStep, atRank]);
-    if (loaded?.key !== key) {
-      loaded = {
-        key,
-        listing: await ask("tensors/list", { run, step: atStep, rank: atRank }),
-      };
+    const asked = JSON.stringify([run, atStep, atRank]);
+    if (loaded?.asked !== asked || loaded.stamp !== stamp) {
+      // The alarm decides what the user has not chosen, but a new one must not move what is shown.
+      const held = loaded?.asked === asked && loaded.listing.steps.length ? loaded.listing : null;
+      const place = { run, step: atStep ?? held?.step, rank: atRank ?? held?.rank };
+      /** @type {Listing} */
+      const listing = await ask("tensors/list", place);
+      loaded = { stamp, asked, listing: { ...listing, alarm: (held ?? listing).alarm } };
     }
     const { listing } = loaded;
     if (!listing.steps.length) throw new Empty(listing.imported ? NO_ARRAYS : NO_DUMP);
@@ -62,17 +64,18 @@ export function open(root) {
     rank.sync(listing.ranks.map(String), String(listing.rank));
     rank.element.hidden = listing.ranks.length < 2;
     [back.disabled, on.disabled] = [stepBy(-1) === undefined, stepBy(1) === undefined];
-    const isElsewhere = atStep !== null && atStep !== listing.step;
-    remark.textContent = isElsewhere
-      ? `Step ${format.count(atStep)} was not dumped. This is the nearest that was.`
-      : "";
+    const wanted = atStep ?? listing.alarm?.step ?? listing.step;
+    const missed = `Step ${format.count(wanted)}${atStep === null ? ", of the alarm," : ""}`;
+    remark.textContent = listing.steps.includes(wanted)
+      ? ""
+      : `${missed} was not dumped. This is the nearest that was.`;
 
     const signals = new Set(listing.tensors.map((one) => one.signal));
     const [only, passes] = [signal.sync([["", "all"], ...signals]), filter.sync()];
     const passing = listing.tensors.filter(
       (one) => (!only || one.signal === only) && passes(format.layer(one.name)),
     );
-    const chosen = chosenAmong(listing.tensors, passing, listing.culprit, only);
+    const chosen = chosenAmong(listing.tensors, passing, listing.alarm?.where ?? null, only);
     list.draw(passing, listing.tensors.length, chosen);
     await detail.draw(stamp, chosen, { run, step: listing.step, rank: listing.rank });
   };

@@ -19,10 +19,10 @@ const MOST_PERIODS = 4;
 /**
  * @param {LayerMap} map
  * @param {Line[]} lines
- * @param {{folded: string, isRelative: boolean, findings: import("./panel.js").Finding[], types: Map<string, string>, height: number}} shown
+ * @param {{folded: string, isRelative: boolean, findings: import("./panel.js").Finding[], types: Map<string, string>, height: number, ranks?: string}} shown
  * @returns {import("../../heatmap.js").Options}
  */
-export function mapOptions(map, lines, { folded, isRelative, findings, types, height }) {
+export function mapOptions(map, lines, { folded, isRelative, findings, types, height, ranks }) {
   const { signal, columns, first, last, span } = map;
   const { sources, relative, ...cells } = cellsOf(map, lines, isRelative, folded);
   const statistic = new Map(statisticsOf(signal)).get(map.statistic);
@@ -83,6 +83,7 @@ export function mapOptions(map, lines, { folded, isRelative, findings, types, he
         texts.push(`${end} ${format.number(valueAt(row))}: ${rowName(row)}`);
       }
     }
+    if (isKnown && ranks) texts.push(ranks);
     if (map.merged[column]) texts.push("The disk budget merged these steps.");
     else if (heading !== all) texts.push(`This column covers ${all}.`);
     return texts.join("\n");
@@ -103,7 +104,7 @@ export function mapOptions(map, lines, { folded, isRelative, findings, types, he
   const subject = subjectOf(signal, map.statistic);
   return {
     ...cells,
-    title: [subject, isRelative && against, map.merged.some(Boolean) && "old steps merged"]
+    title: [subject, isRelative && against, ranks, map.merged.some(Boolean) && "old steps merged"]
       .filter(Boolean)
       .join(", "),
     note: samplingText(map.sampling),

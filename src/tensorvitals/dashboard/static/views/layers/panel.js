@@ -67,13 +67,15 @@ export function layerPanel() {
       .map((one) => ({ ...one, label: one.kind }));
     const tensorsOf = (/** @type {string} */ one) =>
       history.tensors.filter((t) => t.signal === one);
+    const note = ranksNote(about, scope.rank);
     const drawings = signals.map((one) => {
       const { title, chart } = chartOf(one);
       const tensors = tensorsOf(one);
       const lines = linesOf(history, tensors, one === signal ? state.number("slot") : null);
       fill(title, `${one} `, h("span", { class: "faint" }, subtitle(layer, tensors, lines.length)));
       const log = tensors.length > 1 && !isProbe(one);
-      return chart.draw(lines, { height: CHART_HEIGHT, log, marks });
+      const noted = lines.map((line) => ({ ...line, note }));
+      return chart.draw(noted, { height: CHART_HEIGHT, log, marks });
     });
     await Promise.all(drawings);
 
@@ -119,6 +121,11 @@ export function layerPanel() {
       });
     },
   };
+}
+
+/** Say whose value is shown, if it may be any rank's. @param {About} about @param {unknown} rank */
+export function ranksNote({ ranks }, rank) {
+  return ranks.length > 1 && rank === null ? `most extreme of ${ranks.length} ranks` : undefined;
 }
 
 /** @param {string} layer @param {History["tensors"]} tensors @param {number} lines */

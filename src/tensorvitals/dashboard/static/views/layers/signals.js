@@ -39,6 +39,12 @@ export function statisticsOf(signal) {
   return isProbe(signal) ? OF_PROBES : OF_TENSORS;
 }
 
+/** Return what a folded line shows by default: of a probe, the end at which faults lie. @param {string} signal */
+export function usualMember(signal) {
+  if (!isProbe(signal)) return "own";
+  return signal === "attention_entropy" ? "least" : "greatest";
+}
+
 /** Return whether a statistic is a magnitude, which is compared by factors. @param {string} statistic */
 export function isSize(statistic) {
   return !["zeros", "mean", "min", "max"].includes(statistic);

@@ -58,7 +58,8 @@ export function mediaCard({ name, kind }) {
           at !== step && format.steps(at, at),
           count > items.length && `${items.length} of the ${format.count(count)} in this step`,
         ];
-        return items.map((item) => ({ run, item, note: notes.filter(Boolean).join(" · ") }));
+        const note = notes.filter(Boolean).join(" · ");
+        return items.map((item, index) => ({ key: `${key} ${run} ${index}`, run, item, note }));
       });
       const pieces = (await Promise.all(answers)).flat();
       stage.style.height = `${height - 24}px`;

@@ -5,7 +5,7 @@ import * as format from "../../format.js";
 import { plot } from "../../plot.js";
 import { runStyle, styleAt } from "../../theme.js";
 
-/** @template T @typedef {{run: string, note: string, item: T}} Piece One thing that a run logged. */
+/** @template T @typedef {{key: string, run: string, note: string, item: T}} Piece One thing that a run logged. */
 
 const FEW_CLASSES = 16; // more labels than this are classes only if most of them repeat
 const MOST_NAMED_POINTS = 30;
@@ -66,7 +66,7 @@ function tensor({ note, item }) {
 }
 
 /** @param {Piece<{x: number[], y: number[], shares: number[], labels: string[], has_labels: boolean, shape: number[], not_finite: number}>} piece */
-function embedding({ run, note, item }) {
+function embedding({ key, run, note, item }) {
   const classes = [...new Set(item.labels)].sort((a, b) =>
     a.localeCompare(b, "en", { numeric: true }),
   );
@@ -83,7 +83,8 @@ function embedding({ run, note, item }) {
     : [{ name: run, ...runStyle(run), points }];
   const percent = Math.round(100 * (item.shares[0] + item.shares[1]));
   const about = `PCA of ${item.shape[1]} dimensions, ${percent}% of the variance`;
-  return figure(plot(traces, { kind: "scatter", hasLegend: hasClasses, hasLabels: isNamed }), [
+  const chart = plot(traces, { key, kind: "scatter", hasLegend: hasClasses, hasLabels: isNamed });
+  return figure(chart, [
     note,
     about,
     someOf(item.x.length, item.shape[0], "vector"),
@@ -106,7 +107,7 @@ function histograms(pieces) {
     return { name: run, ...runStyle(run), points: [...first, ...corners, ...last] };
   });
   return figure(
-    plot(traces, { kind: "area" }),
+    plot(traces, { key: pieces[0].key, kind: "area" }),
     pieces.flatMap(({ note, item }) => [note, faulty(item, "value")]),
   );
 }
@@ -123,7 +124,7 @@ function prCurves(pieces) {
     }),
   }));
   const notes = ["precision against recall", ...pieces.map(({ note }) => note)];
-  return figure(plot(traces, { kind: "line", span: [0, 1] }), notes);
+  return figure(plot(traces, { key: pieces[0].key, kind: "line", span: [0, 1] }), notes);
 }
 
 /** @param {HTMLElement} content @param {(string | false | null)[]} notes */

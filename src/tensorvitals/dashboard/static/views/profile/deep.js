@@ -4,6 +4,7 @@ import { url } from "../../api.js";
 import { h } from "../../dom.js";
 import * as format from "../../format.js";
 import * as state from "../../state.js";
+import { inLayers } from "../layers/place.js";
 import { bar, card, duration, keyed, percent, table } from "./parts.js";
 
 /** @typedef {import("./types.js").Performance} Performance */
@@ -41,7 +42,7 @@ export function layersCard(deep, costs, matches) {
     .sort((a, b) => b.seconds - a.seconds);
   const shown = modules.slice(0, state.get("profile.all") ? MANY : FEW);
   const rows = shown.map((one) => {
-    const href = state.link({ view: "layers", layer: one.name });
+    const href = state.link(inLayers({ layer: one.name }));
     const times = { forward: one.own_forward_seconds, backward: one.own_backward_seconds };
     // A container's costs include its children, but its time here does not.
     const cost = costOf.get(one.name)?.is_leaf ? costOf.get(one.name) : undefined;
