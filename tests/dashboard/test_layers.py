@@ -247,7 +247,7 @@ def test_a_live_update_keeps_the_zoom_and_a_rank_can_be_picked(visit, tmp_path):
     expect(page.locator(".map .ticks span").last).to_have_text(re.compile(r"^3\d$"))
     page.wait_for_function(f"(given) => ({PIXELS})(given)[0].length", arg=[NAN_COLOR, 5])
     assert min(page.evaluate(PIXELS, [NAN_COLOR, 5])[0]) == pytest.approx(29 / 30, abs=0.005)
-    page.get_by_label("Rank").select_option("0")
+    page.get_by_label("Rank", exact=True).select_option("0")
     settle(page)
     assert not any(page.evaluate(PIXELS, [NAN_COLOR, 5]))
 

@@ -66,13 +66,13 @@ export function plot(traces, { key, kind, span = [], hasLegend, hasLabels }) {
     placeOf = (point) => ({ point, left: across.fraction(point.x), top: 1 - up.fraction(point.y) });
     placed = points
       .map(placeOf)
-      .filter(({ left, top }) => left >= 0 && left <= 1 && top >= 0 && top <= 1)
-      .sort((a, b) => a.left - b.left);
+      .filter(({ left, top }) => left >= 0 && left <= 1 && top >= 0 && top <= 1);
     const lines = shown.map((trace) => lineOf(trace, kind));
     const labels = hasLabels
       ? placed.map((one) => h("span", { class: "plot-label", style: styleOf(one) }, one.point.text))
       : [];
     fill(picture, drawing(lines, across, up), labels);
+    placed.sort((a, b) => a.left - b.left);
     pointAt(-1);
   }
 
