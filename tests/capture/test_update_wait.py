@@ -6,7 +6,7 @@ import pytest
 import torch
 from crossing import slow
 from torch import nn
-from training import Training, assert_same_outcome, nan_backward, with_culprit, zero_at
+from training import Training, assert_same_outcome, nan_backward, plain_step, with_culprit, zero_at
 
 import tensorvitals as vitals
 from tensorvitals.debugging.incidents import io
@@ -29,6 +29,11 @@ def fused(model):
 def first_group_one_by_one(model):
     *first, last = model.parameters()
     return torch.optim.SGD([{"params": first}, {"params": [last], "foreach": True}], 0.01)
+
+
+def first_group_unused(model):
+    groups = [{"params": [nn.Parameter(torch.ones(1))]}, {"params": model.parameters()}]
+    return torch.optim.SGD(groups, 0.01, foreach=True)
 
 
 def with_closure(t):
@@ -71,6 +76,7 @@ def test_only_the_loss_is_judged_between_the_wait_and_the_launch(monkeypatch):
         slow({"optimizer": fused}),
         slow({"optimizer": foreach, "step": with_closure}),
         slow({"optimizer": first_group_one_by_one}),
+        slow({"optimizer": first_group_unused}),
     ],
 )
 def test_a_nan_in_backward_is_replayed_on_the_weights_from_before_the_update(arguments):
@@ -83,6 +89,23 @@ def test_a_nan_in_backward_is_replayed_on_the_weights_from_before_the_update(arg
     assert (finding.step, finding.where) == (ROUTINE, "culprit")
     assert finding.op is not None
     assert_same_outcome(t.outcome(), bare)
+
+
+@pytest.mark.parametrize("groups", [1, slow(2)])
+def test_an_update_on_another_path_does_not_put_the_blame_on_the_weights(groups):
+    def optimizer(model):
+        weights = list(model.parameters())
+        parts = [weights] if groups == 1 else [weights[:2], weights[2:]]
+        return torch.optim.SGD([{"params": part} for part in parts], 0.01, foreach=True)
+
+    def step(t):
+        t.optimizer.param_groups[0]["foreach"] = t.index != ROUTINE
+        return plain_step(t)
+
+    t = Training(lambda: with_culprit(nan_backward), step, optimizer, zero_at(ROUTINE))
+    [finding] = t.record(ROUTINE + 1, audit=False).findings
+    assert (finding.step, finding.phase, finding.where) == (ROUTINE, "backward", "culprit")
+    assert finding.incident is None
 
 
 def saved_weights(finding, recording):

@@ -1,8 +1,6 @@
 """Places a step's one wait for the device, so that the device is idle as briefly as possible."""
 
 import threading
-from itertools import repeat
-from operator import is_
 
 import torch
 from torch import Tensor
@@ -49,10 +47,9 @@ class UpdateWait:
             return
         optimizer = self._updating[0]
         self._updating = None
-        # An earlier group may have been updated weight by weight, which is not seen.
-        first_group = optimizer.optimizer.param_groups[0]["params"]
-        if weights and any(map(is_, first_group, repeat(weights[0]))):
-            self._seen_launching.add(optimizer)
+        if not weights or weights[0] is not _first_to_update(optimizer):
+            return  # an earlier group was updated weight by weight, which is not seen
+        self._seen_launching.add(optimizer)
         if self._is_due and isinstance(backend := self._recorder.backend, AsyncBackend):
             self._is_due = False
             self._wait(backend)
@@ -60,8 +57,13 @@ class UpdateWait:
     def update_ends(self, backend: AsyncBackend) -> None:
         """Judge what was left, while the device runs the update."""
         self._updating = None
-        self._is_due = False
-        self._recorder.run_guarded(backend.finish_sync)
+        try:
+            # Still due if the optimizer has taken another path than in its previous step.
+            self._detector.has_missed_update = self._is_due
+            self._is_due = False
+            self._recorder.run_guarded(backend.finish_sync)
+        finally:
+            self._detector.has_missed_update = False
 
     def _wait(self, backend: AsyncBackend) -> None:
         recorder = self._recorder
@@ -71,3 +73,12 @@ class UpdateWait:
         if not (is_healthy and recorder.run_guarded(backend.check_finite)) or sink.has_alarms:
             with torch.set_grad_enabled(self._has_grad):
                 recorder.run_guarded(backend.finish_sync)
+
+
+def _first_to_update(optimizer: OptimizerHook) -> Tensor | None:
+    for group in optimizer.optimizer.param_groups:
+        weights: list[Tensor] = group["params"]
+        for weight in weights:
+            if weight.grad is not None:
+                return weight
+    return None

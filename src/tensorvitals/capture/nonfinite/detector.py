@@ -83,6 +83,7 @@ class NonFiniteDetector(StepListener):
         self.micro_batch = 0
         # Once NaN is in the weights it is everywhere, and there is nothing more to learn.
         self.weights_are_nonfinite = False
+        self.has_missed_update = False  # the step is being read after its weights have changed
         self._recorder = recorder
         self._listeners = listeners
         self._forwards = 0
@@ -370,7 +371,8 @@ class NonFiniteDetector(StepListener):
         """Return whether training has continued since the values being checked were measured."""
         recorder = self._recorder
         step_has_advanced = recorder.backend.lags or recorder.step != recorder.sink.step
-        return recorder.is_deferred and (step_has_advanced or mode == "eval")
+        has_continued = step_has_advanced or self.has_missed_update or mode == "eval"
+        return recorder.is_deferred and has_continued
 
     def _event(self, phase: Phase | None, where: str, counts: NonFiniteCounts) -> NonFiniteEvent:
         return new_event(phase, where, counts, self.micro_batch)
