@@ -275,6 +275,21 @@ def test_the_last_run_to_close_removes_the_kernels():
         assert recorded(vitals.load(run.path))
 
 
+def test_a_close_within_a_forwards_inference_mode_leaves_the_ops_working():
+    def forward(m, x):
+        with torch.inference_mode():  # as around a teacher, when a signal handler closes the run
+            run.close()
+        return m.mha(x, x, x)[0]
+
+    op_observer._users.clear()  # in case another test left a run open
+    model = Net(forward, mha=nn.MultiheadAttention(WIDTH, HEADS))
+    run = vitals.watch(model, audit=False, rules=[])
+    try:
+        model(torch.randn(LENGTH, BATCH, WIDTH)).sum().backward()
+    finally:
+        op_observer._set_active(False)
+
+
 @pytest.mark.slow
 def test_compiled_code_is_compiled_once_and_listed_in_the_coverage():
     class Attention(Mixer):

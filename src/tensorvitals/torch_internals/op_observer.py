@@ -17,7 +17,7 @@ import torch
 
 from tensorvitals.core.interrupts import reraise_interrupt, suppress
 from tensorvitals.core.utils.weak import WeakValueDict
-from tensorvitals.torch_internals import jit_tracer
+from tensorvitals.torch_internals import backward_id, jit_tracer
 
 _C: Any = torch._C
 _KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd and autocast, so ops are seen as called
@@ -65,7 +65,8 @@ def release(observer: OpObserver) -> None:
     """Remove the kernels if no other observer needs them.
 
     A thread reaches them only while it has the key, so the others may go on running ops. They stay
-    if a thread still has it, or if a signal handler has called this from within a kernel.
+    if a thread still has it, or if a signal handler has called this from within a kernel. They also
+    stay within inference mode or a backward, whose end brings back the keys of its beginning.
     """
     with _lock:
         _users.pop(id(observer))
@@ -73,7 +74,8 @@ def release(observer: OpObserver) -> None:
         is_in_kernel = any(
             f.f_globals is globals() and f.f_code.co_name == "kernel" for f in frames
         )
-        if not (_users or _observed_threads or is_in_kernel):
+        may_regain_key = torch.is_inference_mode_enabled() or backward_id() != -1
+        if not (_users or _observed_threads or is_in_kernel or may_regain_key):
             _remove_kernels()
 
 
