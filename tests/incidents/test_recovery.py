@@ -1,6 +1,7 @@
 import inspect
 import itertools
 import math
+import pickle
 import re
 import subprocess
 import sys
@@ -343,6 +344,28 @@ def test_a_checkpoint_after_ctrl_c_in_a_trial_has_the_current_weights():
         with pytest.raises(KeyboardInterrupt):
             training.train([43])
         assert is_same(training.state(), training.states[40])
+
+
+@pytest.mark.parametrize("how", ["in backward", slow("whole model"), slow("signal handler")])
+def test_no_way_to_stop_in_a_trial_saves_the_snapshots_weights(how):
+    training = Training(fault=shifted(range(40, 99)))
+    model = training.model
+    saved = []
+
+    def stop(*_):
+        if how == "signal handler":
+            saved.append(model.state_dict()["0.weight"].clone())
+        raise KeyboardInterrupt
+
+    with training.watch():
+        training.train(range(43))
+        register = model[0].weight.register_hook if how == "in backward" else None
+        with (register or model[0].register_forward_hook)(stop), pytest.raises(KeyboardInterrupt):
+            training.train([43])
+        if how == "whole model":
+            model = pickle.loads(pickle.dumps(model))
+        saved.append(model[0].weight.detach().clone())
+    assert same_bits(saved[0], training.states[40][0])
 
 
 @pytest.mark.parametrize("goes_on", [False, slow(True)])

@@ -192,7 +192,7 @@ class StepListener:
         """Modules, parameters or buffers were added, removed or replaced."""
 
     def before_state_access(self) -> None:
-        """Some module's `state_dict` or `load_state_dict` is about to run."""
+        """Some module is about to be saved, copied or loaded."""
 
     def on_state_loaded(self, step: Step) -> None:
         """Weights or an optimizer's state were loaded since the previous step.

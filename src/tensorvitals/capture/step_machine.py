@@ -223,8 +223,8 @@ class StepMachine:
 
     def state_dict_called(self) -> None:
         self._calls.drop_stale_calls()
+        self._emit.before_state_access()  # a signal handler may save in the middle of a forward
         if not self._calls.stack:
-            self._emit.before_state_access()
             self._emit.on_pause_begin()
 
     def ddp_forward_begins(self, ddp: nn.parallel.DistributedDataParallel) -> None:

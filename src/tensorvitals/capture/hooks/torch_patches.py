@@ -98,7 +98,7 @@ def _wrap_backward(original: Callable[..., None]) -> Callable[..., None]:
         _notify("steps.backward_begins", tensors)
         try:
             original(tensors, *args, **kwargs)
-        except Exception:
+        except BaseException:
             _notify("listeners.on_backward_error", tensors)
             raise
         return _notify("steps.backward_ends")
@@ -113,6 +113,14 @@ def _wrap_state_dict(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     return state_dict
+
+
+def _wrap_getstate(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def getstate(self: nn.Module) -> Any:
+        _notify("listeners.before_state_access")
+        return original(self)
+
+    return getstate
 
 
 def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -297,6 +305,8 @@ def _targets() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield nn.Module, "compile", _wrap_compile
     # No hook sees the save of an unwatched model, such as an averaged copy, which is no data wait.
     yield nn.Module, "state_dict", _wrap_state_dict
+    # No hook sees a module being pickled or copied whole.
+    yield nn.Module, "__getstate__", _wrap_getstate
     # A load hook is not told which module was asked to load, and would be pickled with the model.
     yield nn.Module, "load_state_dict", _wrap_load
     yield Optimizer, "load_state_dict", _wrap_optimizer_load
