@@ -23,6 +23,7 @@ from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.debugging.recovery import snapshot
 from tensorvitals.debugging.recovery.storage import Storage
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.rules.engine.runner import RuleRunner
 from tensorvitals.writers import TensorBoard
 
 OPTIMIZERS = {
@@ -563,19 +564,16 @@ def test_a_step_that_raises_leaves_the_users_own_rate(raises_in):
 
 
 @pytest.mark.slow
-def test_a_warm_up_does_not_bring_back_the_rate_at_which_the_fault_began():
-    alarm = Finding(kind="divergence", severity="warning", step=20, where="", message="", advice="")
-    alarms = itertools.chain([[]] * 30, [[alarm]], itertools.repeat([]))
+def test_after_a_restore_the_rules_are_checked_as_often_as_at_the_start():
     training = Training()
-    with (
-        mock.patch.object(RecordDispatcher, "pop_alarms_of_dynamics", side_effect=alarms),
-        training.watch(rules=()) as run,
-    ):
-        for step in range(80):
-            training.optimizer.param_groups[0]["lr"] = 1e-4 * step
-            training.train([step])
-        assert applied_rate(training, 80) == pytest.approx(0.09 * 79e-4, rel=1e-2)
-    assert actions(run) == [(30, "restore"), (67, "lower_rate")]  # 0.3 * 67 > 20
+    with training.watch(every=1) as run:
+        training.train(range(150))
+        training.fault = damaged([150], math.nan)
+        training.train([150])
+        with mock.patch.object(RuleRunner, "_check_block") as check:
+            training.train(range(151, 175))
+    assert actions(run)[0] == (150, "restore")
+    assert [call.args[0].last for call in check.call_args_list][:3] == [150, 160, 170]
 
 
 def test_every_action_reaches_tensorboard():

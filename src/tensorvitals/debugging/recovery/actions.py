@@ -78,16 +78,6 @@ class ActionLog:
             else "fix the cause, or lower the rate yourself, before the next long run.",
         )
 
-    def lower_again(self, step: int, factor: float) -> None:
-        self._fact(step, "lower_rate", to_step=None, rate_factor=factor)
-        self._announce(
-            step,
-            "lower_rate",
-            f"Recovery lowered the learning rate to {factor:.3g} of yours, at step {step}",
-            "Your schedule had raised it back to where the last fault began.",
-            advice="lower the peak of the schedule before the next long run.",
-        )
-
     def undo(self, step: int, reason: str, to_step: int) -> None:
         """Report a restore after bad batches that were trained on."""
         self._end_skips()

@@ -32,7 +32,6 @@ class Evidence(NamedTuple):
     has_nan_weights: float = False
     has_other_goal: float = False  # the loss does not measure progress, as in RL or a GAN
     was_replaced: float = False  # the user has loaded a state, or changed what is trained
-    rate: float = MISSING  # the user's, of the first group
     is_warm_restart: float = False
     has_new_loss: float = False  # the script computes it in a way that it has not before
     most_gain: float = MISSING  # see `gain`
@@ -123,7 +122,6 @@ class EvidenceCollector(StepListener):
             or has_new_targets,
             was_replaced=was_replaced,
             is_warm_restart=self._follow_rate(optimizer),
-            rate=self._last_rate if self._last_rate < math.inf else MISSING,
             has_new_loss=self._has_new_loss,
         )
 

@@ -120,9 +120,6 @@ class Recoverer(StepListener):
         self._is_concluded = True
         if self._rate.value != 1:
             self._recorder.log(RATE_FACTOR, self._rate.value)
-        if self._rewinds.follow_rate(evidence.rate * self._rate.value):
-            self._lower_rate()
-            self._log.lower_again(step.number, self._rate.value)
         if self._fault is not None:
             self._after_skip(step.number, evidence, self._fault)
             return
@@ -307,10 +304,8 @@ class Recoverer(StepListener):
         first_skip = step - len(skips.in_a_row)
         was_rising = first_skip - self._rose_at <= _RISING_STEPS
         if evidence.alarm != MISSING:
-            first_sign = int(-evidence.minus_first_sign)
-            self._rewind(step, fault, self._rewinds.snapshot_before(first_sign), is_unstable=True)
-            if self._rate.value < 1:
-                self._rewinds.blame_rate(max(step - first_sign, 0))
+            saved = self._rewinds.snapshot_before(int(-evidence.minus_first_sign))
+            self._rewind(step, fault, saved, is_unstable=True)
         elif evidence.has_nan_weights:
             reason = "the weights held NaN"
             if (saved := self._history.before(first_skip)) is None:
@@ -346,14 +341,10 @@ class Recoverer(StepListener):
             run_to_completion(self._restore, saved)
         if lowers:
             self._recent.distrust_start()
-            self._lower_rate()
+            self._rate.set(self._rate.value * options.rate_factor, self._collector.state.optimizers)
         factor = self._rate.value if lowers else None
         attempt = f"attempt {number} of {options.max_attempts}"
         self._log.rewind(step, reason, None if saved is None else saved.step, factor, attempt)
-
-    def _lower_rate(self) -> None:
-        factor = self._rate.value * self._options.rate_factor
-        self._rate.set(factor, self._collector.state.optimizers)
 
     def _restore(self, saved: SavedStep) -> None:
         self._jump = None

@@ -1,7 +1,6 @@
 """Decides which alarms call for a rewind, how far back it goes, and when to give up."""
 
 import math
-from collections import deque
 
 from tensorvitals.core.errors import FaultError
 from tensorvitals.core.findings import OF_DYNAMICS, Finding
@@ -16,7 +15,6 @@ _RELAPSE_STEPS = 5
 # These have other causes too, so they count only if the loss has risen, or soon does.
 _IF_LOSS_ROSE = ("activation_growth", "dead_units")
 _WAIT_STEPS = 200
-_KEPT_RATES = 4096
 
 
 class RewindPolicy:
@@ -36,25 +34,12 @@ class RewindPolicy:
         self._first_step = dispatcher.step
         self._rewound_at = -math.inf
         self._of_data = range(0)  # the latest steps in which changed data explains an alarm
-        self._rates: deque[float] = deque(maxlen=_KEPT_RATES)  # as applied in the latest steps
-        self._harmful_rate = math.inf
         self._attempts = 0
         self._lowerings = 0
         self._waiting: list[tuple[int, Finding]] = []  # alarms, with the step of their arrival
 
     def follows_rewind(self, step: int) -> bool:
         return step - self._rewound_at < _CALM_STEPS
-
-    def follow_rate(self, rate: float) -> bool:
-        """Return whether a schedule has just raised the lowered rate to where the fault began."""
-        is_back = bool(self._rates) and self._rates[-1] < self._harmful_rate <= rate
-        self._rates.append(rate)
-        if is_back:
-            self._harmful_rate = math.inf
-        return is_back
-
-    def blame_rate(self, steps_ago: int) -> None:
-        self._harmful_rate = self._rates[max(len(self._rates) - 1 - steps_ago, 0)]
 
     def blame_data(self, first: int, last: int) -> None:
         """Drop the alarms that began with a jump of the loss that came from the data."""
