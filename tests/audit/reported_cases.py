@@ -436,6 +436,11 @@ def branch_fades_in_by_the_token():
 
 
 @case()
+def noise_is_read_from_a_table_in_training_only():
+    return counting(lambda m, x: from_the_offset(m, x) if m.training else x)
+
+
+@case()
 def calls_are_only_counted():
     return counting(lambda m, x: x)
 

@@ -30,13 +30,17 @@ def check_counters(trial: Trial, batch: Samples, previous: Samples | None) -> Ou
     if not earlier:
         return Outcome("no module counts its calls")
     moved, names = _rewind(trial, Variant(state=earlier))
-    if not moved:
+    if not (moved and names):
         return Outcome("the output does not depend on a count of the calls")
     is_continued = rows_continue(batch, previous)
     if is_continued:
         return Outcome(f"{names[0]} counts on, over batches whose rows continue each other")
     name = names[0]
-    if found := _find_positions(trial, names):
+    found = _find_positions(trial, names)
+    moved_in_eval, advanced_in_eval = _rewind(trial, Variant(state=earlier, mode="eval"))
+    if not (moved_in_eval and (found or advanced_in_eval)):
+        return Outcome(f"{name} changes only the training, as a schedule or an augmentation does")
+    if found:
         name, event = found
         # Where the rows may be a stream, a model of text would also keep what it has read.
         is_stateless = batch.roles.tokens is not None and not carried_state(batch, previous)
@@ -44,10 +48,8 @@ def check_counters(trial: Trial, batch: Samples, previous: Samples | None) -> Ou
         is_certain = is_continued is False or is_stateless
         location = Cause(event, "other").location()
     else:
-        moved, names = _rewind(trial, Variant(state=earlier, mode="eval"))
-        if not moved:
-            return Outcome(f"{name} changes only the training, as a schedule does")
-        name = names[0]
+        moved = moved_in_eval
+        name = advanced_in_eval[0]
         problem = "counter"
         is_certain = False
         location = {"where": name.rpartition(".")[0]}
@@ -79,7 +81,7 @@ def _rewind(trial: Trial, rewound: Variant) -> tuple[float, list[str]]:
     result = trial.run(rewound)
     state = rewound.state
     names = [name for name in state if _count(trial.state_left(name)) > _count(state[name])]
-    if not (names and now.layers and result.layers):
+    if not (now.layers and result.layers):
         return 0.0, names
     pair = now.layers[0], result.layers[0]
     is_moved = pair[0].shape == pair[1].shape and relative_change(*pair) > rounding(now)
