@@ -13,6 +13,7 @@ from faults import kit
 from torch.optim import lr_scheduler as schedulers
 
 import tensorvitals as vitals
+from tensorvitals.capture.state.epoch_counts import find_epoch_counts
 from tensorvitals.core.records import MetricsRecord
 from tensorvitals.rules import BadSchedule
 from tensorvitals.rules.engine.runner import RuleRunner
@@ -247,6 +248,19 @@ def test_a_cosine_is_an_alarm_before_the_end_if_the_script_has_as_many_epochs(tm
     with pytest.raises(InterruptedError), run:
         runpy.run_path(str(script), given)
     assert verdict(run, "bad_schedule")[0] == ("warning" if is_fault else "note")
+
+
+@pytest.mark.parametrize(
+    ("counter", "inner"), [("i", "one in [optimizer]"), ("step", "_ in range(1)")]
+)
+def test_a_loop_within_each_step_does_not_make_the_steps_epochs(tmp_path, counter, inner):
+    script = tmp_path / "train.py"
+    loops = f"for e in range(3):\n for {counter} in range(10):\n  for {inner}:"
+    script.write_text(f"{loops} counts = find()")
+    given = {"optimizer": kit.adam(torch.nn.Linear(1, 1)), "find": find_epoch_counts}
+    counts = runpy.run_path(str(script), given)["counts"]
+    assert 3 in counts
+    assert 10 not in counts
 
 
 @pytest.mark.parametrize("use", slow_after(1, ["none", "its rate is copied", "it steps too"]))

@@ -8,6 +8,8 @@ from pathlib import PurePath
 from types import FrameType, ModuleType
 from typing import Any
 
+from torch.optim import Optimizer
+
 from tensorvitals.core.utils.caller_locals import callers, is_a, variables_of
 
 # Not `epoch`, `warmup_epochs` or `steps_per_epoch`.
@@ -15,6 +17,7 @@ _TOTAL = re.compile(
     r"_?(epochs|((n|nb|num|max|total|train|training)_?)+epochs?|epochs?_?(num|count))",
     re.IGNORECASE,
 )
+_STEP = re.compile(r"step|iter|batch", re.IGNORECASE)
 _INSTALLED = {"site-packages", "dist-packages"}
 _DEPTH = 2  # as in `self.args.epochs`
 _MAX_MEMBERS = 512
@@ -33,7 +36,12 @@ def find_epoch_counts() -> list[int]:
         scope = variables_of(frame)
         if _INSTALLED.isdisjoint(PurePath(frame.f_code.co_filename).parts):
             scope = frame.f_globals | scope
-            loops += [list(_bounds(loop, scope)) for loop in _running_loops(frame)]
+            for loop in _running_loops(frame):
+                target = loop.target if isinstance(loop, ast.For) else ast.Constant(None)
+                if _STEP.search(ast.unparse(target)):
+                    loops.append([])
+                elif not is_a(_value(target, scope), Optimizer):  # that loop is within a step
+                    loops.append(list(_bounds(loop, scope)))
         scopes.append(scope)
     for depth in range(_DEPTH + 1):
         items = [item for scope in scopes for item in list(scope.items())]
