@@ -177,3 +177,13 @@ def test_a_new_step_keeps_a_plots_zoom_hidden_classes_and_focus(visit, tmp_path)
     expect(classes.locator("g")).to_have_attribute("data-name", "y")
     points.get_by_role("button", name="Show all").click()
     expect(points.locator(".plot-label")).to_have_text(list("efgh"))
+
+
+@pytest.mark.slow
+def test_a_zoomed_histogram_still_stands_on_zero(visit, tmp_path):
+    with start(tmp_path) as run:
+        run.log(spread=vitals.Histogram(np.linspace(0, 1, 10_000)))
+    page = visit(tmp_path, view="metrics", run="a")
+    page.locator(".curve-area").press("+")
+    expect(page.get_by_role("button", name="Show all")).to_be_visible()
+    expect(page.locator(".curve-y").first).to_have_text("0")

@@ -55,6 +55,7 @@ export function plot(traces, { key, kind, span = [], hasLegend, hasLabels }) {
     /** @param {"x" | "y"} axis @param {number} ticks */
     const scale = (axis, ticks) => {
       const values = (view.inZoom ? zoom : points).map((point) => point[axis]);
+      if (kind === "area" && axis === "y") values.push(0);
       return yScale(
         [...values, ...(view.inZoom ? [] : span)].filter(Number.isFinite),
         false,

@@ -67,15 +67,14 @@ export function layerPanel() {
       .map((one) => ({ ...one, label: one.kind }));
     const tensorsOf = (/** @type {string} */ one) =>
       history.tensors.filter((t) => t.signal === one);
-    const note = ranksNote(about, scope.rank);
     const drawings = signals.map((one) => {
       const { title, chart } = chartOf(one);
       const tensors = tensorsOf(one);
       const lines = linesOf(history, tensors, one === signal ? state.number("slot") : null);
-      fill(title, `${one} `, h("span", { class: "faint" }, subtitle(layer, tensors, lines.length)));
+      const notes = [subtitle(layer, tensors, lines.length), ranksNote(about, scope.rank)];
+      fill(title, `${one} `, h("span", { class: "faint" }, notes.filter(Boolean).join(", ")));
       const log = tensors.length > 1 && !isProbe(one);
-      const noted = lines.map((line) => ({ ...line, note }));
-      return chart.draw(noted, { height: CHART_HEIGHT, log, marks });
+      return chart.draw(lines, { height: CHART_HEIGHT, log, marks });
     });
     await Promise.all(drawings);
 
