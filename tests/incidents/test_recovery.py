@@ -226,6 +226,15 @@ def test_a_lasting_jump_of_the_loss_changes_no_bit(change):
 
 
 @pytest.mark.slow
+def test_data_that_can_only_be_guessed_is_not_undone_while_it_lasts():
+    watched = Text(lambda step: "shuffled" if step >= 80 else None)
+    with watched.watch() as run:
+        watched.train(range(220))
+    assert {cause for _, cause in actions(run)} == {"skip"}
+    assert 1 <= len(vitals.load(run.path).metrics("optimizer/skipped")) <= 3
+
+
+@pytest.mark.slow
 def test_rare_hard_batches_that_do_no_harm_change_no_bit():
     bare, watched = (Text(lambda step: "stage" if step % 40 == 39 else None) for _ in range(2))
     with watched.watch() as run:

@@ -26,8 +26,8 @@ class Jump:
     """The steps since a moderate outlier. They are applied, and a snapshot can undo them.
 
     New data and corrupt data look alike until the corrupt data ends. Only a trial proves that it
-    has ended, and a trial costs a step. So one is asked for only if the data has changed a second
-    time, and the loss is still too high.
+    has ended, and a trial costs a step. So one is asked for only if the loss is still too high, and
+    the data has changed a second time or the model has learnt only to guess.
 
     Attributes:
         step: The step of the first outlier.
@@ -42,6 +42,7 @@ class Jump:
         self._usual = usual
         self._skips_in_a_row = 0
         self._tried_after = 0  # steps
+        self._has_guessed = False
 
     def is_bearable(self, evidence: Evidence) -> bool:
         """Return whether to apply a step. The limits are wide, since new data varies too."""
@@ -57,31 +58,23 @@ class Jump:
         later = [one.loss for one in self.steps[_FEW:]]
         return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
 
-    def wants_trial(self) -> bool:
-        """Return whether the coming step should run on the snapshot. Call it once a step."""
+    def wants_trial(self, is_last: bool) -> bool:
+        """Return whether the coming step should run on the snapshot. Call it once a step.
+
+        Args:
+            is_last: Whether the jump is otherwise taken for a lasting change now.
+        """
         losses = [one.loss for one in self.steps]
+        self._has_guessed = self._has_guessed or self._is_guessing(losses)
         if len(losses) <= self._tried_after + _FEW or self._usual.deviation(losses[-_FEW:]) < 1:
             return False
-        if has_changed := self._has_changed_again(losses):
+        is_due = self._has_changed_again(losses)
+        if self._has_guessed and not is_due:
+            is_rested = not self._tried_after or len(losses) >= self._tried_after + _WINDOW
+            is_due = is_last or (is_rested and self._points_back(losses, _EXPLAINED / 2))
+        if is_due:
             self._tried_after = len(losses)
-        return has_changed
-
-    def is_unlearnable(self) -> bool:
-        """Return whether the model did worse than an untrained one, and then settled near that.
-
-        Random targets do this. Their end is hard to see, since a model that guesses has the same
-        loss on any data.
-        """
-        if len(self.steps) < 1.5 * _WINDOW:
-            return False
-        untrained = self._usual.first_loss
-        level = self._usual.mean
-        first = self.steps[0].loss
-        window = [one.loss for one in self.steps[-_WINDOW:]]
-        before = fmean(window[: _WINDOW // 2]) - level
-        now = fmean(window[_WINDOW // 2 :]) - level
-        has_settled = 0.9 * before < now < 0.75 * (first - level)
-        return has_settled and first > untrained and level < _UNLEARNT * untrained < min(window)
+        return is_due
 
     def reason_to_undo(self, evidence: Evidence, was_trial: bool) -> str | None:
         """Judge a skipped step."""
@@ -93,18 +86,35 @@ class Jump:
             return "that data has ended and has left the weights damaged"
         return None
 
+    def _is_guessing(self, losses: list[float]) -> bool:
+        """Return whether the model did worse than an untrained one, and then settled near that.
+
+        Random targets do this, and so does much harder data. The end of random targets is hard to
+        see, since a model that guesses has the same loss on any data.
+        """
+        if len(losses) < 1.5 * _WINDOW:
+            return False
+        untrained = self._usual.first_loss
+        level = self._usual.mean
+        window = losses[-_WINDOW:]
+        before = fmean(window[: _WINDOW // 2]) - level
+        now = fmean(window[_WINDOW // 2 :]) - level
+        has_settled = 0.9 * before < now < 0.75 * (losses[0] - level)
+        return has_settled and losses[0] > untrained and level < _UNLEARNT * untrained < min(window)
+
+    def _points_back(self, losses: list[float], fraction: float) -> bool:
+        """Return whether the gradient says that the snapshot would undo that much of the rise."""
+        gain = fmean(one.gain for one in self.steps[-_FEW:])
+        return gain > fraction * (fmean(losses[-_FEW:]) - self._usual.mean)
+
     def _has_changed_again(self, losses: list[float]) -> bool:
         """When the old data is back, the loss jumps again, or the gradient turns back at once."""
-        level = self._usual.mean
-        size = losses[0] - level
+        size = losses[0] - self._usual.mean
         if _steps_up(losses, 0.1 * size, 4):
             return True
-        points_back = fmean(one.gain for one in self.steps[-_FEW:]) > _EXPLAINED * (
-            fmean(losses[-_FEW:]) - level
-        )
         # The estimated loss of the snapshot, negated.
         merits = [one.gain - one.loss for one in self.steps]
-        return points_back and _steps_up(merits, 0.05 * size, 2.5)
+        return self._points_back(losses, _EXPLAINED) and _steps_up(merits, 0.05 * size, 2.5)
 
 
 def _is_moderate(loss: float, norm: float, usual: RecentRange) -> bool:

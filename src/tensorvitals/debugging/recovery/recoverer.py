@@ -268,14 +268,13 @@ class Recoverer(StepListener):
 
     def _follow_jump(self, step: int, jump: Jump, evidence: Evidence) -> None:
         jump.add(evidence)
+        is_last = step - jump.step >= self._options.max_skips
         if jump.was_harmless():
             self._jump = None
-        elif jump.is_unlearnable():
-            self._undo(step, jump, "the model has since learnt only to guess")
-        elif jump.wants_trial():
+        elif jump.wants_trial(is_last):
             self._log.trial(step + 1, jump.saved.step)
             self._trial.begin(jump.saved)
-        elif step - jump.step >= self._options.max_skips:
+        elif is_last:
             self._log.leave_alone(step)
             self._rewinds.blame_data(jump.step, step)
             self._renew_range(step)
