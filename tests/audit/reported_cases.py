@@ -441,15 +441,23 @@ def noise_is_read_from_a_table_in_training_only():
 
 
 @case()
+def branch_fades_in_at_each_position():
+    def ramp(m, x):
+        return x * ((m.offset + torch.arange(LENGTH)) / 100).clamp(max=1)[:, None]
+
+    return counting(ramp)
+
+
+@case()
 def calls_are_only_counted():
     return counting(lambda m, x: x)
 
 
-def cast_whole(angles, **buffers):
+def cast_whole(angles, is_saved=False, **buffers):
     """A model after `.bfloat16()`, whose `angles(module)` are computed in float32."""
     mix = Mix(lambda m, x, _: (x * angles(m)[-LENGTH:].cos()).to(x.dtype))
     for name, value in buffers.items():
-        mix.register_buffer(name, value, persistent=False)
+        mix.register_buffer(name, value, persistent=is_saved)
     model, loss = next_token(mix)
     return model.bfloat16(), loss
 
@@ -477,7 +485,8 @@ def rescaled_frequencies_are_cast_and_cast_back():
 
 @case("precision_loss", "mix", "cos")
 def positions_are_cast_with_the_model():
-    return cast_whole(lambda m: m.at.float()[:, None] * frequencies(), at=torch.arange(1500.0))
+    at = torch.arange(1500.0)
+    return cast_whole(lambda m: m.at.float()[:, None] * frequencies(), is_saved=True, at=at)
 
 
 @case("precision_loss", "mix", "cos")
@@ -488,6 +497,11 @@ def table_of_angles_is_cast_with_the_model():
 @case()
 def rounded_frequencies_in_a_short_context():
     return cast_whole(up_to(64), inv_freq=frequencies())
+
+
+@case()
+def rounded_frequencies_are_saved_with_the_model():
+    return cast_whole(up_to(4000), is_saved=True, inv_freq=frequencies())
 
 
 @case()

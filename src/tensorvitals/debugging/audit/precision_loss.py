@@ -23,6 +23,7 @@ from tensorvitals.debugging.audit.trial import (
     Trial,
     Variant,
 )
+from tensorvitals.torch_internals import is_persistent
 
 # Relative RMS errors. Ordinary bfloat16 rounding reaches a few percent in a deep model.
 _LARGE_ERROR = 0.1
@@ -105,10 +106,22 @@ def _find_rounded_table(
                 problem="table",
                 evidence=f"{name} is a regular sequence that was rounded to 16 bits. With its "
                 f"values restored, this result changes by {error:.0%}.",
-                is_certain=True,
+                is_certain=_does_harm(trial, name),
                 **Cause(event, "other").location(),
             )
     return None
+
+
+def _does_harm(trial: Trial, name: str) -> bool:
+    """Return whether a rounded table merges neighbours, or is rebuilt exactly when it is loaded.
+
+    Otherwise the model learns with the rounded values, and keeps them in its checkpoints.
+    """
+    module = trial.modules[owner(name)]
+    key = name.rpartition(".")[2]
+    is_saved = key in dict(module.named_buffers(recurse=False)) and is_persistent(module, key)
+    table = trial.samples.call.state[name].squeeze()
+    return not is_saved or bool((table[1:] == table[:-1]).any())
 
 
 def _error(rounded: Tensor | None, exact: Tensor | None) -> float:

@@ -13,6 +13,8 @@ from tensorvitals.debugging.audit.trial import Event, NotApplicableError, Outcom
 
 _LEAST_POSITIONS = 4
 _FEATURES = 64  # that are compared at each position
+# A position picks a row of a table, or gives an angle. A schedule only scales.
+_POSITION_OPS = ("embedding", "index", "index_select", "gather", "slice", "sin", "cos", "polar")
 
 
 def check_counters(trial: Trial, batch: Samples, previous: Samples | None) -> Outcome:
@@ -110,11 +112,14 @@ def _find_positions(trial: Trial, names: list[str]) -> tuple[str, Event] | None:
     trial.deadline.has_grace = True
     one_less = Variant(state={name: state[name] - 1 for name in names})
     shifted = {event.key: event.values for event in trial.run(one_less, by_position).events}
+    moved = []
     for event in trial.run(Variant(), by_position).events:
         now = event.values
         other = shifted.get(event.key)
         if now is None or other is None or now.shape != other.shape or torch.equal(now, other):
             continue
         if relative_change(now[:-1], other[1:]) < relative_change(now, other) / 100:
-            return next((name for name in names if name.startswith(event.module)), names[0]), event
-    return None
+            moved.append(event)
+    if not any(event.key[2] in _POSITION_OPS for event in moved):
+        return None
+    return next((name for name in names if name.startswith(moved[0].module)), names[0]), moved[0]
