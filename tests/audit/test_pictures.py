@@ -104,10 +104,10 @@ TEXT = "ab token=q8Zr41xk7 cd"
 ALPHABET = ["_", *sorted(set(TEXT))]
 
 
-def train_on_text(steps=1):
-    """Return the run, and each step's losses in float64. The prompt "ab" is masked."""
+def train_on_text(steps=1, prompt=2):
+    """Return the run, and each step's losses in float64. The prompt is masked."""
     ids = torch.tensor([[*map(ALPHABET.index, TEXT), 0, 0]] * 2)
-    labels = ids.masked_fill((ids == 0) | (torch.arange(ids.size(1)) < 2), -100)
+    labels = ids.masked_fill((ids == 0) | (torch.arange(ids.size(1)) < prompt), -100)
     losses = []
 
     class Model(cases.Decoder):
@@ -143,6 +143,13 @@ def test_the_example_has_each_tokens_mask_and_loss_and_no_token():
         "labelled": f"0{'1' * count}000",
     }
     assert not RunReader(run.path).media()
+
+
+def test_a_secret_is_masked_in_the_labels_when_its_name_is_in_the_prompt(monkeypatch):
+    monkeypatch.setattr(current, "decode_example", lambda ids: [ALPHABET[one] for one in ids])
+    run, _ = train_on_text(prompt=len("ab token="))
+    (media,) = RunReader(run.path).media()
+    assert "".join(media.data["labels"]) == "***" * 9 + " cd"
 
 
 def test_tokens_that_are_asked_for_are_private_and_hold_no_secret(monkeypatch):

@@ -12,6 +12,7 @@ from tensorvitals.capture.supervision.targets import Supervision
 from tensorvitals.core.checks import EXAMPLE, EXAMPLE_TEXT
 from tensorvitals.core.records import Fact, Media
 from tensorvitals.core.secrets.redact import redact_text
+from tensorvitals.core.secrets.shapes import MASK
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 Decode = Callable[[list[int]], list[str] | None]
@@ -87,7 +88,12 @@ def _texts(
         "" if target is None else str(target) if offset is None else text_of[target]
         for target in targets
     ]
-    return pieces, _masked(labels)
+    labels = _masked(labels)
+    if offset is not None:
+        # What marks a token as a secret may be no label itself, as a name in a masked prompt.
+        secret = {at - offset for at, piece in enumerate(pieces) if piece == MASK}
+        labels = [MASK if label and at in secret else label for at, label in enumerate(labels)]
+    return pieces, labels
 
 
 def _masked(pieces: list[str]) -> list[str]:
@@ -99,7 +105,7 @@ def _masked(pieces: list[str]) -> list[str]:
     end = len(text) - _common_length(text[::-1], masked[::-1])
     ends = itertools.accumulate(map(len, pieces))
     return [
-        "***" if piece and start < stop and stop - len(piece) < end else piece
+        MASK if piece and start < stop and stop - len(piece) < end else piece
         for piece, stop in zip(pieces, ends, strict=True)
     ]
 
