@@ -3,11 +3,14 @@ import functools
 import numpy as np
 import pytest
 import torch
+from crossing import slow
 from dashboard.browsing import settle
 from playwright.sync_api import expect
+from recorded import quick_rows, start
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals.analysis.diff.pairing import Pairing
 from tensorvitals.dashboard.api import all_routes, compare
 from tensorvitals.dashboard.request import ApiRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
@@ -84,6 +87,26 @@ def test_the_map_covers_the_zoom_at_its_own_resolution(runs, monkeypatch):
     assert (gaps["cells"][CULPRIT] >= 0).tolist() == [False, False, True]
     assert (gaps["cells"][0] == -1).all()  # it differs from step 8
     assert ask(runs, "compare/map", **asked, **{"from": 50, "to": 60})["rows"] == []
+
+
+@pytest.mark.parametrize("budget", [10**9, slow(20_000)])
+def test_a_zoom_reads_only_its_steps_and_agrees_with_the_whole(tmp_path, monkeypatch, budget):
+    for name, options, period in (("a", {"disk_budget": budget}, 200), ("b", {}, 170)):
+        writer = start(tmp_path, name, world_size=1, **options)
+        for step in range(1500):
+            writer.add_rows(quick_rows(step))
+            if step % period == 0:
+                writer.flush()
+        writer.close(last_step=1499)
+    monkeypatch.setattr(compare, "_COLUMNS", 1500)
+    asked = {"a": "a", "b": "b", "signal": "output"}
+    whole = ask(tmp_path, "compare/map", **asked)["cells"]
+    read, real = [], Pairing._read
+    monkeypatch.setattr(Pairing, "_read", lambda *given: read.append(given[-2:]) or real(*given))
+    zoomed = ask(tmp_path, "compare/map", **asked, **{"from": 371, "to": 380})["cells"]
+    np.testing.assert_array_equal(zoomed, whole[:, 371:381])
+    assert (zoomed != -2).all()
+    assert budget < 10**9 or sum(last - first for first, last in read) < 200
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ from tensorvitals.core.records import UPDATE_EXTREMES
 
 RunChoice = str | os.PathLike[str] | Recording
 
+_MARGIN = 32  # steps, since it takes several to tell a tensor of integers from one of large floats
+
 
 def diff(
     a: RunChoice,
@@ -128,6 +130,13 @@ def compare(
         compared=compared,
         limits=_limits(readers, tensors, compared),
     )
+
+
+def fill_map(readers: Readers, rtol: float | None, atol: float | None, gap_map: GapMap) -> None:
+    """Compare only the tensors, and only around the steps that the map covers."""
+    names = NameMatcher(readers[0].manifest(), readers[1].manifest(), {})
+    steps = range(gap_map.first_step - _MARGIN, gap_map.last_step + _MARGIN + 1)
+    TensorScan(readers, names, Tolerance.of(rtol, atol), Compared(), gap_map, steps)
 
 
 def _earliest(found: FirstDivergence | None, metrics: list[Difference]) -> Difference | None:

@@ -79,20 +79,26 @@ class Pairing:
         self._seen: tuple[set[int], set[int]] = (set(), set())
         self.unpaired_rows = [0, 0]
 
-    def pairs(self, rank: int | None) -> Iterator[Pairs]:
+    def pairs(self, rank: int | None, steps: range | None = None) -> Iterator[Pairs]:
+        """Yield the pairs of all steps, or of `steps` and any that were merged with them."""
         done = None
         for window in windows(self._readers, rank, "stats"):
             first = window.start if done is None else done + 1
             last = window.stop - 1
+            if steps is not None:
+                first = max(first, steps.start)
+                last = min(last, steps.stop - 1)
             if first > last:
                 continue
             # A bucket of merged steps needs all the same steps from the other run.
             while True:
                 a, b = (self._read(side, rank, first, last) for side in (0, 1))
-                ends = np.concatenate([schemas.step_bounds(rows)[1] for rows in (a, b)])
+                starts, ends = np.concatenate([schemas.step_bounds(rows) for rows in (a, b)], 1)
+                start = int(starts.min(initial=first))
                 done = int(ends.max(initial=last))
-                if done == last:
+                if (start, done) == (first, last):
                     break
+                first = start
                 last = done
             if len(ends):
                 yield self._pair(a, b, rank)

@@ -47,7 +47,7 @@ class FirstDivergence:
 
 
 class TensorScan:
-    """Compares all paired tensors on construction, and holds the results."""
+    """Compares the paired tensors, all or those of `steps`, and holds the results."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class TensorScan:
         tolerance: Tolerance,
         compared: Compared,
         gap_map: GapMap | None,
+        steps: range | None = None,
     ) -> None:
         self.pairing = Pairing(readers, names)
         self.growths: list[GapGrowth] = []
@@ -74,7 +75,7 @@ class TensorScan:
         for rank in ranks_to_compare(readers):
             self.growths.append(GapGrowth(rank))
             open_steps = self._open_steps(rank)
-            for pairs in self.pairing.pairs(rank):
+            for pairs in self.pairing.pairs(rank, steps):
                 if len((pairs := self._comparable(pairs, open_steps)).step):
                     self._compare(pairs)
 
