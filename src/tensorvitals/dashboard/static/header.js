@@ -13,6 +13,7 @@ import { isDark, runStyle, swatch } from "./theme.js";
  * @property {Record<string, string>} damage
  * @property {{key: string, severity: string, text: string}[]} alarms The likeliest cause first.
  */
+/** @typedef {{name: string, label: string, pulse?: Pulse, newAlarm?: Pulse["alarms"][0], isNew: boolean}} Run */
 
 // The bar's width without chips, and the width of a chip that can still be read.
 const [TAKEN_PX, CHIP_PX] = [900, 190];
@@ -57,14 +58,13 @@ export function header(views) {
       });
       // Where they do not all fit, a run with news comes before the others.
       const changed = runs.filter((run) => run.newAlarm || run.isNew);
-      const room = Math.max(Math.floor((innerWidth - TAKEN_PX) / CHIP_PX), changed.length ? 2 : 1);
+      const room = Math.max(Math.floor((innerWidth - TAKEN_PX) / CHIP_PX), 1);
       const fitting = [...new Set([...runs.slice(0, 1), ...changed, ...runs])].slice(0, room);
-      const rest = runs.filter((run) => !fitting.includes(run)).map((run) => run.name);
-      const more = { href: state.link({ view: "runs" }), title: rest.join("\n") };
+      const rest = runs.filter((run) => !fitting.includes(run));
       fill(
         chips,
         runs.filter((run) => fitting.includes(run)).map(chip),
-        rest.length > 0 && h("a", more, `+${rest.length}`),
+        rest.length > 0 && overflow(rest),
       );
       const said = changed.map((run) => `${run.name}: ${run.newAlarm?.text ?? run.pulse?.state}`);
       if (news.textContent !== said.join(". ")) fill(news, said.join(". "));
@@ -72,9 +72,31 @@ export function header(views) {
   };
 }
 
-/** @param {{name: string, label: string, pulse?: Pulse, newAlarm?: Pulse["alarms"][0], isNew: boolean}} run */
+/** The count of the runs that have no room. If one has news, it shows that and leads there. @param {Run[]} rest */
+function overflow(rest) {
+  const count = `+${rest.length}`;
+  const run = rest.find((one) => one.newAlarm) ?? rest.find((one) => one.isNew);
+  if (!run) {
+    const title = rest.map(({ name }) => name).join("\n");
+    return h("a", { href: state.link({ view: "runs" }), title, "data-key": "rest" }, count);
+  }
+  const link = {
+    class: `badge ${run.newAlarm ? "new" : run.pulse?.state}`,
+    href: state.link({ run: [run.name, ...without(run.name)], view: "overview" }),
+    title: run.name,
+    "data-key": "rest",
+  };
+  return h("a", link, `${count}: ${run.newAlarm ? "new alarm" : run.pulse?.state}`);
+}
+
+/** @param {string} name */
+function without(name) {
+  return state.all("run").filter((other) => other !== name);
+}
+
+/** @param {Run} run */
 function chip({ name, label, pulse, newAlarm, isNew }) {
-  const others = state.all("run").filter((other) => other !== name);
+  const others = without(name);
   const isFocus = name === state.run();
   const toFront = { run: [name, ...others] };
   const drop = { href: state.link({ run: others }), "aria-label": `Drop ${name}` };
