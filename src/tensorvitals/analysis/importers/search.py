@@ -17,8 +17,9 @@ from tensorvitals.analysis.importers.mindspore.layout import (
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout
+from tensorvitals.store.read.catalog import MAX_DEPTH
 
-_DEPTH = 4
+_EVENTS_DEPTH = 4  # below the folder of their log
 _MAX_TABLES = 200  # in one folder; more are a data set
 _USUAL_NAMES = ("trainer_state.json", "stats.json", "metrics.csv", "results.csv")
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", *CONSOLE_SUFFIXES)
@@ -85,7 +86,7 @@ def logs_in(path: Path) -> list[LogFiles]:
         return _stored_runs(path)
     if mlflow_stores.is_database(path.parent):
         return [_stored_run(path)]
-    logs = [_file(path)] if path.is_file() else _search(path, _DEPTH, set())
+    logs = [_file(path)] if path.is_file() else _search(path, (), set())
     # The runs of one database keep their order.
     return sorted(
         logs, key=lambda log: (log.changed(), log.files[0] if log.stored_run else log.path)
@@ -132,7 +133,10 @@ def _is_native_run(path: Path) -> bool:
     return any(map(layout.is_run, [*runs, path.parent] if path.name == layout.MANIFEST else runs))
 
 
-def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
+def _search(folder: Path, above: tuple[str, ...], taken: set[Path]) -> Iterator[LogFiles]:
+    """Search as deep as `find_runs`, which says what lies deeper. `above` has the real parents."""
+    if (real := os.path.realpath(folder)) in above:  # a link in a cycle
+        return
     files, folders = _listing(folder)
     if (own := _folder_log(folder)) and taken.isdisjoint(own.files):
         taken.update(own.files, own.unread)
@@ -155,9 +159,9 @@ def _search(folder: Path, depth: int, taken: set[Path]) -> Iterator[LogFiles]:
     yield from (LogFiles(file, (file,)) for file in logs)
     # A Trainer's checkpoints, and its runs/, repeat its state.
     is_trainer = own is not None and own.files[0].name == "trainer_state.json"
-    for inner in folders if depth else ():
+    for inner in folders if len(above) < MAX_DEPTH else ():
         if not (is_trainer and (inner.name == "runs" or _CHECKPOINT.fullmatch(inner.name))):
-            yield from _search(inner, depth - 1, taken)
+            yield from _search(inner, (*above, real), taken)
 
 
 def _folder_log(folder: Path) -> LogFiles | None:
@@ -196,7 +200,7 @@ def _event_files(files: list[Path], folders: list[Path]) -> list[Path]:
     ]
     # `add_scalars` and `add_hparams` make subfolders of any name, from the same process.
     processes = set(map(_process, own))
-    below = _all_events(folders, _DEPTH) if own else ()
+    below = _all_events(folders, _EVENTS_DEPTH) if own else ()
     return [*own, *dict.fromkeys([*parts, *(e for e in below if _process(e) in processes)])]
 
 

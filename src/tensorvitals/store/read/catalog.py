@@ -9,7 +9,7 @@ from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import atomic_io
 from tensorvitals.store.format import layout, status
 
-_DEPTH = 6  # enough for Hydra's multirun/DATE/TIME/JOB/vitals/RUN
+MAX_DEPTH = 6  # enough for Hydra's multirun/DATE/TIME/JOB/vitals/RUN
 _MAX_FOLDERS = 20_000  # that are not runs; more are a data set
 _IGNORED = re.compile(r"[.].*|__pycache__|node_modules|site-packages|venv")
 
@@ -37,7 +37,7 @@ def find_runs(folder: Path) -> Found:
             if (real := os.path.realpath(parent)) in visited:
                 continue
             inner = _subfolders(parent)
-            if depth == _DEPTH or len(visited) > _MAX_FOLDERS:
+            if depth == MAX_DEPTH or len(visited) > _MAX_FOLDERS:
                 left += bool(inner)
                 continue
             visited.add(real)
@@ -45,7 +45,7 @@ def find_runs(folder: Path) -> Found:
                 (nested if layout.is_run(one) else below).append(one)
         level = below
         depth += 1
-    reason = f"it stops {_DEPTH} levels down, or after {_MAX_FOLDERS:,} folders"
+    reason = f"it stops {MAX_DEPTH} levels down, or after {_MAX_FOLDERS:,} folders"
     note = f"The search for runs did not go into {left:,} of the folders: {reason}."
     runs = sorted([*runs, *nested], key=lambda r: (_started(r), r.name)) if nested else runs
     return Found(runs, f"{note} Give a folder further down to see theirs." if left else None)
