@@ -1,5 +1,6 @@
 """Runs that change, or were changed by their disk budget, under a page that is in use."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,23 @@ def test_the_header_shows_a_new_alarm_and_the_ending_and_a_zoom_shows_as_paused(
     page.get_by_role("link", name="new alarm").click()
     expect(page.locator(".finding h2")).to_have_text("NaN in stem")
     expect(page.locator(".chip .badge")).to_have_text(["failed", "alarm"])
+
+
+@pytest.mark.slow
+def test_a_narrow_header_shows_the_news_of_every_run_without_overlap(visit, page, tmp_path):
+    writers = [live(tmp_path, name) for name in ("first", "second", "third")]
+    page.set_viewport_size({"width": 900, "height": 700})
+    visit(tmp_path, view="metrics", run=["first", "second", "third"])
+    for writer in writers[::2]:
+        writer.add_finding(finding())
+        writer.flush()
+    expect(page.locator(".chips .badge")).to_have_text(["live", "new alarm", "+2: new alarm"])
+    boxes = [link.bounding_box() for link in page.locator("header a").all()]
+    assert all(a["x"] + a["width"] <= b["x"] + 1 for a, b in itertools.pairwise(boxes))
+    page.get_by_role("link", name="+2: new alarm").click()
+    expect(page.locator("h1")).to_have_text("third")
+    for writer in writers:
+        writer.close(last_step=9)
 
 
 @pytest.mark.slow

@@ -80,7 +80,38 @@ def test_a_leak_is_a_map_and_an_example_shows_each_token(visit, tmp_path):
     writer.add_media(Media(3, 0.0, "audit/example", "text", text))
     writer.close(last_step=3)
     expect(page.locator(".tokens b")).to_have_text(["a␣", MARKUP.replace(" ", "␣"), "_"])
+    expect(page.locator(".example")).not_to_contain_text("--keep-example")
     expect(readout).to_have_text(moved_on)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["label_shift", "unlearnable_token"])
+def test_a_finding_about_labels_leads_to_the_examples_first_label(visit, page, tmp_path, kind):
+    writer = start(tmp_path, world_size=1)
+    record(writer, range(4))
+    writer.add_finding(finding(kind=kind, severity="warning", where=""))
+    prompt = 400
+    example = {"first": 0, "length": prompt + 4, "offset": 1, "states": "m" * prompt + "mspp"}
+    losses = [None] * prompt + [2.5, None, None, None]
+    add_fact(writer, "example", 3, labelled="0" * prompt + "1000", losses=losses, **example)
+    writer.close(last_step=3)
+    page.set_viewport_size({"width": 900, "height": 560})
+    visit(tmp_path)
+    label = page.locator(".tokens .loss", has_text="2.50")
+    expect(label).not_to_be_in_viewport()
+    page.get_by_role("button", name="Show the example").press("Enter")
+    expect(page.locator(".example")).to_be_focused()
+    expect(label).to_be_in_viewport()
+    expect(page.get_by_text("tensorvitals audit --keep-example SCRIPT")).to_be_in_viewport()
+
+
+@pytest.mark.slow
+def test_the_first_chart_of_an_rl_run_is_its_reward(page, tmp_path):
+    (tmp_path / "ppo.csv").write_text("step,train/loss,rollout/ep_rew_mean\n0,1,-9\n1,2,-5\n")
+    (file := tmp_path / "report.html").write_text(static_report.render(tmp_path / "ppo.csv"))
+    page.goto(file.as_uri())
+    charts = page.locator("section:has(.curve-line) h2")
+    expect(charts).to_have_text(["rollout/ep_rew_mean", "train/loss"])
 
 
 def test_a_new_error_opens_and_a_refresh_keeps_what_the_user_chose(visit, tmp_path):

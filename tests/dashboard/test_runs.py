@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import sys
 
 import pytest
@@ -26,12 +27,12 @@ LAST = [best + (1 if at == 4 else 0.01) for at, best in enumerate(BEST)]
 NAMES = [f"{'a-long-prefix-' * 8}{at}" if at == 9 else f"day{at % 2}/run{at}" for at in range(12)]
 
 
-def write(path, config=None, **metrics):
+def write(path, config=None, state="finished", **metrics):
     writer = start(path.parent, path.name, world_size=1, config=config)
     for name, values in metrics.items():
         for step, value in enumerate(values):
             writer.add_metrics(MetricsRecord(step, 1000.0 + step, (name,), (value,)))
-    writer.close(last_step=max(map(len, metrics.values())) - 1)
+    writer.close(state, last_step=max(map(len, metrics.values())) - 1)
     return writer.path
 
 
@@ -99,6 +100,34 @@ def test_compare_judges_the_pair_that_was_ticked(visit, sweep):
     expect(page.get_by_label("Run B")).to_have_value(NAMES[1])
 
 
+@pytest.mark.slow
+def test_the_plot_marks_runs_that_broke_off_or_diverged(visit, tmp_path):
+    write(tmp_path / "good", {"lr": 1}, val_acc=[0.5, 0.8])
+    write(tmp_path / "short", {"lr": 2}, "interrupted", val_acc=[0.5])
+    write(tmp_path / "diverged", {"lr": 3}, val_acc=[0.9, math.nan])
+    write(tmp_path / "broken", {"lr": 4}, val_acc=[math.nan])
+    page = visit(tmp_path, view="runs")
+    expect(page.locator(".point.unfinished")).to_contain_text("interrupted at step 0")
+    expect(page.locator(".point.best.nan")).to_contain_text("ends in NaN")
+    short, broken = (page.locator(".point", has_text=name) for name in ("short", "broken"))
+    assert broken.bounding_box()["y"] >= short.bounding_box()["y"]  # not where the best are
+
+
+@pytest.mark.slow
+def test_a_run_that_is_gone_is_unticked_and_namesakes_are_told_apart(visit, tmp_path):
+    names = ["a/run", "b/run", "c/run"]
+    for name in names:
+        write(tmp_path / name, loss=[1])
+    page = visit(tmp_path, view="runs", run=names)
+    shutil.rmtree(tmp_path / "a")
+    expect(page.get_by_role("link", name="Compare b/run with c/run")).to_be_visible()
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("h1")).to_have_text("b/run")
+    settle(page)
+    (tmp_path / "b").rename(tmp_path / "d")
+    expect(page.locator("main .notice").first).to_contain_text("b/run has been deleted or renamed")
+
+
 @pytest.mark.parametrize(
     ("names", "measure", "is_training_loss"),
     [
@@ -121,13 +150,19 @@ def test_a_run_with_no_config_shows_its_options_without_secrets(tmp_path, monkey
     assert row["config"] == {"lr": 1e-4, "api_key": "***"}
 
 
-def test_runs_in_subfolders_are_listed_once_and_a_search_cut_short_says_so(tmp_path, capsys):
+def write_log(path, **_):
+    path.mkdir(parents=True)
+    (path / "metrics.csv").write_text("step,loss\n0,2\n1,1\n")
+
+
+@pytest.mark.parametrize("write", [write, write_log])
+def test_runs_in_subfolders_are_listed_once_and_a_search_cut_short_says_so(tmp_path, capsys, write):
     names = ["top", "a/one", "a/b/c/d/e/deepest"]
     for name in names:
         write(tmp_path / name, loss=[1])
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert [run.name for run in list_runs(tmp_path)] == names
+    assert sorted(run.name for run in list_runs(tmp_path)) == sorted(names)
     assert not capsys.readouterr().err
     write(tmp_path / "a/b/c/d/e/f/beyond", loss=[1])
-    assert [run.name for run in list_runs(tmp_path)] == names
+    assert sorted(run.name for run in list_runs(tmp_path)) == sorted(names)
     assert "did not go into 1 of the folders" in capsys.readouterr().err

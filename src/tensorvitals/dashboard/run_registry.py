@@ -106,7 +106,7 @@ class RunRegistry:
         if (entry := self._entries.get(name)) is not None:
             return entry
         if name in self._ever_listed:
-            raise DeletedRunError(f"The run {name!r} has been deleted from {self.folder}.")
+            raise DeletedRunError(f"The run {name!r} has been deleted or renamed.")
         raise UnknownRunError(f"There is no run named {name!r} in {self.folder}.")
 
     def _files_inside(self, name: str) -> list[Path | os.DirEntry[str]]:

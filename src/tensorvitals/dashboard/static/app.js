@@ -78,7 +78,7 @@ async function update() {
     }
     if (runs.some((run) => !Object.hasOwn(pulses, run))) await takePulse();
     if (!view.spansFolder && pulses[state.run()]?.state === "deleted") {
-      throw new Empty(`The run ${state.run()} has been deleted. Choose another under Runs.`);
+      throw new Empty(`The run ${state.run()} has been deleted or renamed. Choose one under Runs.`);
     }
     if (!view.spansFolder) await loadTimelines(pulses);
     shown.root.classList.replace("failed", "retried");

@@ -141,7 +141,10 @@ function lossCharts() {
     ),
     /** @param {Report} report */
     async update(report) {
-      absent.parentElement?.toggleAttribute("hidden", report.losses.length > 0);
+      // In reinforcement learning the losses say little, and may well rise.
+      const rewards = report.headlines.filter(({ role }) => role === "reward");
+      const charted = [...rewards, ...report.losses];
+      absent.parentElement?.toggleAttribute("hidden", charted.length > 0);
       zoom.sync();
       const findings = report.findings
         .slice(0, MOST_FINDINGS)
@@ -158,12 +161,12 @@ function lossCharts() {
         state.set(placeOf(finding, await evidenceOf(finding).catch(() => null)), { push: true });
       };
       const drawings = parts.map(async ({ heading, chart, card }, index) => {
-        const loss = report.losses[index];
+        const loss = charted[index];
         card.hidden = !loss;
         if (!loss) return;
         fill(heading, lossName(loss));
         const lines = await metricLines(state.all("run"), loss.name, card.clientWidth);
-        const height = report.losses.length > 1 ? 200 : 280;
+        const height = charted.length > 1 ? 200 : 280;
         await chart.draw(lines, { log: log.sync(), marks, onPickMark, height });
       });
       await Promise.all(drawings);

@@ -10,7 +10,7 @@ import { isDark } from "../theme.js";
 import { sweepPlot } from "./runs/plot.js";
 import { ranker } from "./runs/ranking.js";
 import { differingKeys, filtered } from "./runs/settings.js";
-import { table, ticked } from "./runs/table.js";
+import { setTicked, table, ticked } from "./runs/table.js";
 
 const PATIENCE_MS = 1000;
 
@@ -75,6 +75,9 @@ export function open(root) {
     // Sorting, filtering and ticking do not wait for the server to search the folder again.
     const isAction = shownState !== undefined && shownState !== location.hash;
     if (!isAction) all = await ask("runs/table");
+    // A run that is gone has no row in which to untick it, and Compare would still judge it.
+    const listed = ticked().filter((name) => all.some((run) => run.name === name));
+    if (!isAction && listed.length < ticked().length) setTicked(listed);
     shownState = location.hash;
     // Reading every metric of many runs takes long. Then the table is shown first, and can be used.
     if (!scoring) {

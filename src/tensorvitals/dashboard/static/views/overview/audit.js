@@ -51,7 +51,11 @@ export function exampleCard() {
         /** @type {Example | null} */
         const example = await ask("overview/example", { run: state.run() });
         element.hidden = !example;
-        if (example && shown !== JSON.stringify(example)) fill(element, contents(example));
+        if (example && shown !== JSON.stringify(example)) {
+          const isUnscrolled = !element.querySelector(".tokens")?.scrollTop;
+          fill(element, contents(example));
+          if (isUnscrolled) reveal(element, example.labelled.indexOf("1"));
+        }
         shown = JSON.stringify(example);
       } catch (error) {
         element.hidden = false;
@@ -60,6 +64,15 @@ export function exampleCard() {
       }
     },
   };
+}
+
+/** Scroll past a long prompt, so that the first label is seen. @param {HTMLElement} card @param {number} at */
+function reveal(card, at) {
+  const list = card.querySelector(".tokens");
+  const cell = list?.children[at];
+  if (!list || !cell) return;
+  const depth = cell.getBoundingClientRect().bottom - list.getBoundingClientRect().top;
+  list.scrollTop = depth - list.clientHeight / 2;
 }
 
 /** @param {Example} example */
@@ -84,7 +97,7 @@ function contents(example) {
   const help =
     "Each cell has the input token, the label that its position predicts, and that loss.";
   const privacy =
-    " Tokens are private, so these are their positions. To see their text, run `tensorvitals audit --keep-example`.";
+    "These are positions. For the text, run `tensorvitals audit --keep-example SCRIPT ARGS`.";
   return [
     h(
       "div",
@@ -93,13 +106,14 @@ function contents(example) {
       h("span", { class: "faint" }, facts.join(" · ")),
       h("span", { class: "key faint push" }, key),
     ),
+    !pieces && h("p", {}, withCode(privacy)),
     h(
       "ol",
       { class: "tokens scrolls", tabindex: 0, "aria-label": "Tokens" },
       Array.from({ length: count }, (_, at) => token(example, at, full)),
       count < states.length && h("li", { class: "faint" }, `+${states.length - count} padded`),
     ),
-    h("p", { class: "faint" }, help, !pieces && withCode(privacy)),
+    h("p", { class: "faint" }, help),
   ];
 }
 

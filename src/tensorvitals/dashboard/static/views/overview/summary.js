@@ -22,13 +22,13 @@ export function headline(report) {
     format.bytes(report.disk_bytes),
   ];
   return [
-    h("h1", {}, report.name),
+    h("h1", {}, state.run()),
     h("span", { class: `badge ${report.state}` }, report.imported_from ?? report.state),
     parts.map((part) => part && h("span", { class: "faint" }, part)),
   ].flat();
 }
 
-/** @param {Report["losses"][number]} loss */
+/** @param {{name: string, module?: string | null}} loss */
 export function lossName({ name, module }) {
   return module ? `${name} (${module})` : name;
 }

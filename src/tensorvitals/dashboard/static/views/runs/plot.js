@@ -43,16 +43,25 @@ export function sweepPlot() {
       const isLog = spans(finite, LOG_Y);
       const up = yScale(finite, isLog, Y_TICKS);
       const shownKeys = [...new Set([key, ...keys])].slice(0, MOST_SETTINGS_SHOWN);
-      const dots = points.map(({ run, x, value, place }) => {
-        const [left, bottom] = [across.fraction(across.place(x)), place ? up.fraction(value) : 1];
+      const worst = ranking.sign > 0 ? 0 : 1;
+      const dots = points.map((point) => {
+        const { run, x, value, place, last } = point;
+        const left = across.fraction(across.place(x));
+        const bottom = place ? up.fraction(value) : worst;
         const lines = [
           run.name,
           `${ranking.metric} ${format.number(value)}`,
+          place && endsNonFinite(point) && `ends in ${format.number(last[0])}`,
+          isUnfinished(point) && `${run.state} at step ${format.count(run.last_step)}`,
           ...shownKeys.map((one) => `${one}=${format.setting(settingOf(run, one))}`),
+        ].filter(Boolean);
+        const kinds = [
+          place === 1 && "best",
+          endsNonFinite(point) && "nan",
+          isUnfinished(point) && "unfinished",
         ];
-        const kind = place === 1 ? "best" : !place && "nan";
         const attributes = {
-          class: ["point", kind, left > 0.5 && "left"].filter(Boolean).join(" "),
+          class: ["point", ...kinds, left > 0.5 && "left"].filter(Boolean).join(" "),
           href: linkTo(run.name),
           style: `left:${100 * left}%;bottom:${100 * bottom}%`,
           "aria-label": lines.join(", "),
@@ -65,7 +74,8 @@ export function sweepPlot() {
       const notes = [
         across.isLog && `${key} on a log scale`,
         isLog && `${ranking.metric} on a log scale`,
-        finite.length < points.length && "orange: NaN or Inf",
+        points.some(endsNonFinite) && "orange: ends in NaN or Inf",
+        points.some(isUnfinished) && "hollow: not finished",
         absent > 0 && `not shown: ${format.counted(absent, "run")} without a value`,
       ];
       fill(heading, title);
@@ -75,6 +85,16 @@ export function sweepPlot() {
       fill(area, h("div", { class: "curve-picture" }, drawing([], across, up)), dots);
     },
   };
+}
+
+/** @param {import("./types.js").Standing} standing */
+function endsNonFinite({ last }) {
+  return !Number.isFinite(Number(last[0]));
+}
+
+/** Its value may be poor only because it trained less. @param {{run: Run}} point */
+function isUnfinished({ run }) {
+  return run.state !== "finished" && !run.imported_from;
 }
 
 /** A seed, or a text that no two runs share such as a path, says little. @param {Run[]} runs @param {string[]} keys */

@@ -120,6 +120,12 @@ export function ticked() {
   return chosen.length > 1 || state.get("runs.ticked") === chosen[0] ? chosen : [];
 }
 
+/** The last to be unticked stays open in the other views. @param {string[]} runs */
+export function setTicked(runs) {
+  const run = runs.length ? runs : state.run();
+  state.set({ run, "runs.ticked": runs.length === 1 && runs[0], view: "runs" });
+}
+
 /** It drops the rest of the state: a selection within one run does not apply to another. @param {string} run */
 export function linkTo(run) {
   const kept = ["theme", "runs", "runs.metric", "runs.by", "runs.better", "runs.against"];
@@ -164,10 +170,7 @@ function settingColumn(key) {
 function tick({ name }) {
   function onchange() {
     const before = ticked();
-    const run = before.includes(name) ? before.filter((one) => one !== name) : [...before, name];
-    // The last to be unticked stays open in the other views.
-    const changes = { run: run.length ? run : name, "runs.ticked": run.length === 1 && run[0] };
-    state.set({ ...changes, view: "runs" });
+    setTicked(before.includes(name) ? before.filter((one) => one !== name) : [...before, name]);
   }
   return h("input", {
     type: "checkbox",
