@@ -98,6 +98,7 @@ def test_compare_judges_the_pair_that_was_ticked(visit, sweep):
     page.get_by_role("link", name=f"Compare {NAMES[0]} with {NAMES[1]}").click()
     expect(page.get_by_label("Run A")).to_have_value(NAMES[0])
     expect(page.get_by_label("Run B")).to_have_value(NAMES[1])
+    assert page.get_by_label("Run B").bounding_box()["width"] > 5 * len(NAMES[9])  # none is cut
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ export function gapMap() {
         domain: [-1, 1],
         label: (at) =>
           h("span", { title: rows[at].label, class: at === row && "first" }, rows[at].label),
-        labelWidth: Math.min(16 + 6.2 * Math.max(0, ...rows.map((one) => one.label.length)), 300),
+        labelWidth: Math.min(16 + 7.4 * Math.max(0, ...rows.map((one) => one.label.length)), 300),
         first: starts,
         last: ends,
         marks: row < 0 ? [] : [{ row, column, text: "The runs diverge here." }],
