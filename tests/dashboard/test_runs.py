@@ -8,7 +8,7 @@ import sys
 import pytest
 from dashboard.browsing import settle, state_of
 from playwright.sync_api import expect
-from recorded import start
+from recorded import finding, start
 
 from tensorvitals.analysis.listing import list_runs
 from tensorvitals.analysis.scores import scores_of
@@ -149,6 +149,15 @@ def test_a_run_with_no_config_shows_its_options_without_secrets(tmp_path, monkey
     write(tmp_path / "run", loss=[1])
     (row,) = api.table(ApiRequest(RunRegistry(tmp_path), []))
     assert row["config"] == {"lr": 1e-4, "api_key": "***"}
+
+
+def test_the_headers_alarm_is_an_error_though_a_warning_came_first(tmp_path):
+    writer = start(tmp_path, world_size=1)
+    writer.add_finding(finding(kind="label_shift", severity="warning", step=0))
+    writer.add_finding(finding())
+    writer.close(last_step=3)
+    pulse = api.pulse(ApiRequest(RunRegistry(tmp_path), [("run", "run")]))["run"]
+    assert [alarm["severity"] for alarm in pulse["alarms"]] == ["error", "warning"]
 
 
 def write_log(path, **_):

@@ -81,14 +81,14 @@ def pulse(request: ApiRequest) -> Row:
 
 
 def _alarms(reader: RunSource) -> list[Row]:
-    """Return the stored alarms. Those that need rules or a comparison of ranks take too long."""
+    """Return the stored alarms, errors first. Rules or a comparison of ranks take too long."""
     return [
         {
             "key": f"{one.kind} {one.severity} {one.where}",
             "severity": one.severity,
             "text": one.message.partition("\n")[0],
         }
-        for one in ranked(reader.findings())
+        for one in sorted(ranked(reader.findings()), key=lambda one: one.severity != "error")
         if one.is_alarm
     ][:_MAX_ALARMS]
 

@@ -11,7 +11,7 @@ import { isDark, runStyle, swatch } from "./theme.js";
  * @property {string} state
  * @property {string} stamp It changes when the run's files do.
  * @property {Record<string, string>} damage
- * @property {{key: string, severity: string, text: string}[]} alarms The likeliest cause first.
+ * @property {{key: string, severity: string, text: string}[]} alarms Errors first.
  */
 /** @typedef {{name: string, label: string, pulse?: Pulse, newAlarm?: Pulse["alarms"][0], isNew: boolean}} Run */
 
