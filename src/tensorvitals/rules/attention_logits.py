@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorvitals.core.findings import Finding
 from tensorvitals.core.metric_roles import training_loss
-from tensorvitals.core.records import ATTENTION_ENTROPY, ATTENTION_MAX_LOGIT
+from tensorvitals.core.records import ATTENTION_ENTROPY, ATTENTION_MAX_LOGIT, RATE_FACTOR
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.layer_rule import also_affected
@@ -22,6 +22,7 @@ _LOSS_CHANGE = 0.03  # the least fraction that counts as a fall or a rise
 _RECENT_GROWTH = 3.0  # the loss is judged over the steps in which the logits grew by this factor
 _IF_LOSS_RISES = 0.4  # of the limit
 _WHATEVER_THE_LOSS = 20.0  # times the limit
+_AFTER_RECOVERY = 2.0  # the same, in a run that has proved unstable
 
 
 class _Peak(NamedTuple):
@@ -66,9 +67,9 @@ class AttentionLogits(EarlyRule):
     """Reports a head whose largest attention logit has grown large, while the loss has not fallen.
 
     The loss is judged over the steps in which the logit tripled. If it fell by 3%, as when a head
-    sharpens on purpose, the finding is a note until the logit reaches 20 times the limit. If it is
-    rising, 0.4 times the limit is enough. After the logits have come down, as after a rewind, a
-    second runaway is a new finding.
+    sharpens on purpose, the finding is a note until the logit reaches 20 times the limit, or twice
+    once a recovery has lowered the rate. If the loss is rising, 0.4 times the limit is enough.
+    After the logits have come down, as after a rewind, a second runaway is a new finding.
 
     Args:
         limit: The largest logit that is accepted. Training typically suffers from about 1,000.
@@ -146,7 +147,8 @@ class AttentionLogits(EarlyRule):
             return None
         before = layer.before_growth().loss
         has_fallen = before - self._loss > _LOSS_CHANGE * abs(before)
-        is_well = has_fallen and layer.latest < _WHATEVER_THE_LOSS * self.limit
+        highest = _AFTER_RECOVERY if RATE_FACTOR in block.all_metric_names else _WHATEVER_THE_LOSS
+        is_well = has_fallen and layer.latest < highest * self.limit
         if is_well or block.progress.state == CONVERGED:
             return "note" if layer.latest > self.limit else None
         noise = 4 * float(np.std(self._losses or [0])) / math.sqrt(_LOSS_STEPS)
