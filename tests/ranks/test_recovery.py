@@ -28,7 +28,7 @@ def test_a_llama_under_fsdp2_comes_back_from_one_ranks_bad_data(tmp_path):
     assert first["data", True]["loss"] < 0.2 * first["data", False]["loss"]
     alarms = [(f.kind, f.step) for f in vitals.load(tmp_path / "data").findings if f.is_alarm]
     assert {("loss_spike", 100), ("recovery", 127)} <= set(alarms)
-    assert {kind for kind, step in alarms if step >= 100} == {"loss_spike", "recovery"}
+    assert {kind for kind, _ in alarms} == {"loss_spike", "recovery"}
 
 
 def test_a_llama_under_fsdp2_comes_back_from_too_high_a_rate(tmp_path):

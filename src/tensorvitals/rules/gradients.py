@@ -172,7 +172,9 @@ class VanishingGradient(LayerRule):
             order = layer_predicates.positions(block, gradient)
             is_first = order[hits.columns].min() <= order[seen[hits.rows[0]]].min()
             # A side branch may be scaled down on purpose, as LayerScale does.
-            alarm_when = UNLESS_CONVERGED if is_first else NEVER
+            # Gradients that were small in a converged model did not cause a later relapse.
+            is_suspect = is_first and hits.since.min() > block.progress.converged_until
+            alarm_when = UNLESS_CONVERGED if is_suspect else NEVER
             # An actor and its critic, or a GAN's networks, have losses of unrelated scales.
             is_structural = block.progress.is_at_start(hits.since.min()) and (
                 hits.at(ratios).min() < self.ratio / _RL_LEEWAY

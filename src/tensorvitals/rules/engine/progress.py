@@ -38,6 +38,7 @@ class Progress:
         measure: The kind of training, and the metric that measures its progress.
         state: UNKNOWN, STALLED, SLOW, FALLING (the measure is improving) or CONVERGED. In RL and
             for a GAN the loss has no say in it, and STALLED means that the measure has collapsed.
+        converged_until: The last step of the latest block that ended in CONVERGED, or -1.
         loss: The trend of the training loss.
         score: The trend of the measure, if that is not a loss.
         loss_name: The name of the training loss, or None if the run has none.
@@ -48,6 +49,7 @@ class Progress:
         self.names: tuple[str, ...] = ()
         self.measure = choose_measure(request, (), ())
         self.state = UNKNOWN
+        self.converged_until = -1
         self.loss = LossTrend()
         self.loss_name: str | None = None
         self.score = ScoreTrend(None)
@@ -108,6 +110,8 @@ class Progress:
             self.state = FALLING
         else:
             self.state = STALLED if self.score.is_lasting(self.patience) else UNKNOWN
+        if self.state == CONVERGED:
+            self.converged_until = block.last
 
     @property
     def patience(self) -> float:
