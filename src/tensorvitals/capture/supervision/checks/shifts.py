@@ -65,6 +65,8 @@ class ShiftCounts:
             and not (self._path["is_causal"] and self._path["can_copy"])
         ):
             return "the labels are the input itself, which is right for an autoencoder"
+        if self._offsets.total() >= _MIN_LABELS:
+            return "the labels are not the next tokens so far, but a verdict needs more steps"
         return "too few labels were seen"
 
     def add(self, supervision: Supervision, path: CopyPath | None) -> None:
