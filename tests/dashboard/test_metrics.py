@@ -96,6 +96,14 @@ def test_ranks_are_averaged_or_picked_and_both_values_of_a_step_stay(tmp_path):
     assert ask(tmp_path / "a", rank=9) == {"x": [], "y": []}
 
 
+@pytest.mark.slow
+def test_an_overlaid_run_without_the_chosen_rank_is_named(visit, tmp_path):
+    for folder in ("one", "two/rank0", "two/rank1"):
+        write_events(tmp_path / folder, [(0, 1, 1), (1, 5, 3)])
+    page = visit(tmp_path, view="metrics", run=["one", "two"], rank=1)
+    expect(page.locator(".curve-notes .problem")).to_have_text("one: no values from rank 1")
+
+
 def test_charts_of_a_live_run_share_one_reading(tmp_path):
     with start(tmp_path) as run:
         library = RunRegistry(tmp_path)

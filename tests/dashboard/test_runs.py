@@ -10,9 +10,11 @@ from dashboard.browsing import settle, state_of
 from playwright.sync_api import expect
 from recorded import finding, start
 
+from tensorvitals.analysis.importers.search import logs_in
 from tensorvitals.analysis.listing import list_runs
 from tensorvitals.analysis.scores import scores_of
 from tensorvitals.core.records import MetricsRecord
+from tensorvitals.core.utils.console import VitalsWarning
 from tensorvitals.dashboard.api import runs as api
 from tensorvitals.dashboard.request import ApiRequest
 from tensorvitals.dashboard.run_registry import RunRegistry
@@ -67,6 +69,17 @@ def test_a_sweep_is_ranked_by_validation_or_by_what_the_user_chooses(visit, swee
     expect(names).to_have_text(NAMES[5:2:-1])
     page.get_by_role("searchbox").fill("lr=0.00001")
     expect(names).to_have_text(NAMES[2::-1])
+
+
+@pytest.mark.slow
+def test_one_lucky_episode_does_not_rank_a_run_first(visit, tmp_path):
+    write(tmp_path / "steady", episode_reward=[0] * 45 + [90, 110, 100, 120, 80])
+    write(tmp_path / "lucky", episode_reward=[0] * 49 + [200])
+    page = visit(tmp_path, view="runs")
+    expect(page.locator(".run-name")).to_have_text(["steady", "lucky"])
+    expect(page.locator("tbody strong")).to_have_text(["100", "40"])
+    page.get_by_label("Value", exact=True).select_option("last")
+    expect(page.locator(".run-name")).to_have_text(["lucky", "steady"])
 
 
 @pytest.mark.slow
@@ -141,7 +154,7 @@ def test_the_default_metric_is_validation_or_reward(tmp_path, names, measure, is
     path = write(tmp_path / "run", **{name: [2, 1, math.inf, 3, 2.5] for name in names})
     scores = scores_of(RunReader(path))
     assert (scores.measure, scores.is_training_loss) == (measure, is_training_loss)
-    assert scores.by_metric[names[0]] == ((2.5, 4), (1, 1), (3, 3))
+    assert scores.by_metric[names[0]] == ((2.5, 4), (2.5, 4), (1, 1), (3, 3))
 
 
 def test_a_run_with_no_config_shows_its_options_without_secrets(tmp_path, monkeypatch):
@@ -176,3 +189,11 @@ def test_runs_in_subfolders_are_listed_once_and_a_search_cut_short_says_so(tmp_p
     write(tmp_path / "a/b/c/d/e/f/beyond", loss=[1])
     assert sorted(run.name for run in list_runs(tmp_path)) == sorted(names)
     assert "did not go into 1 of the folders" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_folder_with_too_many_logs_says_that_some_are_left_out(tmp_path):
+    for at in range(201):
+        (tmp_path / f"{at}.csv").write_text("step,loss\n0,2\n1,1\n")
+    with pytest.warns(VitalsWarning, match="only the first 200 logs"):
+        assert len(logs_in(tmp_path)) == 200

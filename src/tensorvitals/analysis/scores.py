@@ -14,6 +14,8 @@ from tensorvitals.core.records import SYSTEM
 from tensorvitals.store import RunSource
 from tensorvitals.store.read.step_set import ALL_STEPS
 
+_MAX_RECENT = 100  # values
+
 
 class Extreme(NamedTuple):
     """A metric's value, and its step. The value is NaN if none was finite."""
@@ -23,9 +25,13 @@ class Extreme(NamedTuple):
 
 
 class Score(NamedTuple):
-    """A metric's last value, and its finite extremes, as means over the ranks that log it."""
+    """A metric's last value, and its finite extremes, as means over the ranks that log it.
+
+    `recent` is the mean of the last tenth of its values, with the first step of those.
+    """
 
     last: Extreme
+    recent: Extreme
     lowest: Extreme
     highest: Extreme
 
@@ -55,8 +61,11 @@ def scores_of(reader: RunSource) -> RunScores:
 def _score(points: Points) -> Score:
     values = points.values()
     last = Extreme(float(values[-1]), int(points.steps[-1]))
+    count = min(max(len(values) // 10, 1), _MAX_RECENT)
+    recent = Extreme(sum(values[-count:].tolist()) / count, int(points.steps[-count]))
     if not len(finite := np.flatnonzero(np.isfinite(values))):
         missing = Extreme(math.nan, last.step)
-        return Score(last, missing, missing)
+        return Score(last, recent, missing, missing)
     ends = finite[values[finite].argmin()], finite[values[finite].argmax()]
-    return Score(last, *(Extreme(float(values[at]), int(points.steps[at])) for at in ends))
+    lowest, highest = (Extreme(float(values[at]), int(points.steps[at])) for at in ends)
+    return Score(last, recent, lowest, highest)

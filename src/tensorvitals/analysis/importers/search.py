@@ -16,6 +16,7 @@ from tensorvitals.analysis.importers.mindspore.layout import (
 )
 from tensorvitals.core.errors import ReadError
 from tensorvitals.core.utils import atomic_io
+from tensorvitals.core.utils.console import warn
 from tensorvitals.store.format import layout
 from tensorvitals.store.read.catalog import MAX_DEPTH
 
@@ -156,6 +157,8 @@ def _search(folder: Path, above: tuple[str, ...], taken: set[Path]) -> Iterator[
     tables = [file for file in files if file.suffix.lower() in _SUFFIXES and file not in taken]
     tables.sort(key=lambda file: file.suffix == ".txt")  # often labels, by the thousand
     logs = list(filter(looks_like_log, tables[:_MAX_TABLES]))
+    if len(logs) == _MAX_TABLES < len(tables):
+        warn(f"only the first {_MAX_TABLES} logs in {folder} are listed. Move some to subfolders.")
     yield from (LogFiles(file, (file,)) for file in logs)
     # A Trainer's checkpoints, and its runs/, repeat its state.
     is_trainer = own is not None and own.files[0].name == "trainer_state.json"

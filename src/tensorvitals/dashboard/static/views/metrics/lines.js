@@ -44,6 +44,9 @@ export async function metricLines(runs, name, width, options = {}) {
       const line = { name: runs[index], ...runStyle(runs[index]), x: [], y: [] };
       if (answer.status === "rejected") return [{ ...line, problem: answer.reason.message }];
       const { x, y, raw, not_positive = 0, mean_of } = answer.value;
+      if (!x.length && rank && (from ?? to) === null) {
+        return [{ ...line, problem: `no values from rank ${rank}` }];
+      }
       // The HTML report has only the whole run's count.
       const notPositive = isOffline && (from ?? to) !== null ? undefined : not_positive;
       const means = [RATE.test(name) && "since the last sample", mean_of && `of ${mean_of} ranks`];

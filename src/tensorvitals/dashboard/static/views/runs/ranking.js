@@ -5,6 +5,7 @@ import { h } from "../../dom.js";
 import * as state from "../../state.js";
 
 /** @typedef {import("./types.js").Scores} Scores */
+/** @typedef {import("./types.js").Ranking["by"]} By */
 
 const RERANKED = { sort: null, order: null, rows: null };
 /** @type {[string, string]} */
@@ -28,14 +29,15 @@ export function ranker() {
       values.element.hidden = !metric;
       directions.element.hidden = !metric;
       if (!metric) return null;
-      // The best validation is the checkpoint that one would keep. Another metric's is mere noise.
-      const wanted = scores.validation.includes(metric) ? "best" : "last";
-      const by = values.sync(["best", "last"], wanted) === "best" ? "best" : "last";
+      const own = scores.values.filter(([run, name]) => name === metric && runs.has(run));
+      // The best validation is the checkpoint that one would keep. One batch or episode is noise.
+      const isLong = own.some(([, , last, recent]) => recent[1] < last[1]);
+      const wanted = scores.validation.includes(metric) ? "best" : isLong ? "recent" : "last";
+      const by = /** @type {By} */ (values.sync(["best", "last", "recent"], wanted));
       const better = scores.signs[metric] === 1 ? "higher" : "lower";
       const sign = directions.sync(["higher", "lower"], better) === "higher" ? 1 : -1;
       const isTrainingLoss = scores.measures.some(([, name, isLoss]) => isLoss && name === metric);
       const isChosen = ["metric", "by", "better"].some((key) => state.get(`runs.${key}`));
-      const own = scores.values.filter(([run, name]) => name === metric && runs.has(run));
       const isOrder = isChosen || !isTrainingLoss;
       return { metric, by, sign, isTrainingLoss, isOrder, standings: standings(own, by, sign) };
     },
@@ -53,13 +55,13 @@ function usualMeasure({ measures }, runs) {
   return [...votes].sort((a, b) => b[1] - a[1])[0]?.[0];
 }
 
-/** Equal values share a place. @param {Scores["values"]} values @param {"best" | "last"} by @param {number} sign */
+/** Equal values share a place. @param {Scores["values"]} values @param {By} by @param {number} sign */
 function standings(values, by, sign) {
   /** @type {Map<string, import("./types.js").Standing>} */
   const found = new Map();
-  for (const [run, , last, lowest, highest] of values) {
-    const both = { last, best: sign > 0 ? highest : lowest };
-    found.set(run, { ...both, value: Number(both[by][0]), place: null });
+  for (const [run, , last, recent, lowest, highest] of values) {
+    const all = { last, recent, best: sign > 0 ? highest : lowest };
+    found.set(run, { ...all, value: Number(all[by][0]), place: null });
   }
   const finite = [...found.values()].filter(({ value }) => Number.isFinite(value));
   finite.sort((a, b) => sign * (b.value - a.value));

@@ -137,13 +137,15 @@ export function linkTo(run) {
 function rankColumns({ metric, by, sign, standings }) {
   /** @param {Run} run */
   const place = (run) => standings.get(run.name)?.place;
-  const values = /** @type {const} */ (["best", "last"]).map((key) => ({
+  const keys = /** @type {const} */ ([by === "recent" ? by : "best", "last"]);
+  const values = keys.map((key) => ({
     key,
     title: `${key} ${metric}`,
     value: (/** @type {Run} */ run) => Number(standings.get(run.name)?.[key][0]),
     cell(/** @type {Run} */ run) {
       const [value, step] = standings.get(run.name)?.[key] ?? [];
-      const title = step !== undefined && `at step ${format.count(step)}`;
+      const when = key === "recent" ? "mean from" : "at";
+      const title = step !== undefined && `${when} step ${format.count(step)}`;
       return h(key === by ? "strong" : "span", { title }, format.number(value));
     },
     isNumber: true,

@@ -22,15 +22,24 @@ export interface Scores {
   measures: [run: string, metric: string, isTrainingLoss: boolean][];
   validation: string[];
   /** Of the measures, and of the metric that was asked for. */
-  values: [run: string, metric: string, last: Value, lowest: Value, highest: Value][];
+  values: [
+    run: string,
+    metric: string,
+    last: Value,
+    recent: Value,
+    lowest: Value,
+    highest: Value,
+  ][];
   /** Says which folders were too deep to search. */
   unsearched: string | null;
 }
 
 export interface Standing {
   last: Value;
+  /** A mean, with the step from which it is taken. */
+  recent: Value;
   best: Value;
-  /** The one of the two that is ranked. */
+  /** The one of the three that is ranked. */
   value: number;
   /** From 1. Null if the value is not finite. */
   place: number | null;
@@ -38,7 +47,7 @@ export interface Standing {
 
 export interface Ranking {
   metric: string;
-  by: "best" | "last";
+  by: "best" | "last" | "recent";
   sign: number;
   isTrainingLoss: boolean;
   /** Whether the table is in this order, unless it is sorted by a column. */
