@@ -52,6 +52,15 @@ def loss_of(output):
     return sum((t.float() - 1).square().mean() for t in leaves(output) if t.requires_grad)
 
 
+def with_closure(t):
+    def closure():
+        t.optimizer.zero_grad()
+        (loss := t.loss()).backward()
+        return loss
+
+    return t.optimizer.step(closure)
+
+
 def plain_step(t):
     t.optimizer.zero_grad()
     loss = t.loss()

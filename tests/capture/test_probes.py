@@ -11,7 +11,7 @@ from exact import same_bits
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from training import Net, Training, mlp, scaled_step
+from training import Net, Training, mlp, scaled_step, with_closure
 
 import tensorvitals as vitals
 from tensorvitals.analysis.layer_map import layer_map
@@ -71,15 +71,6 @@ def micro_batches(t):
         (loss := t.loss()).backward()
     t.optimizer.step()
     return loss
-
-
-def with_closure(t):
-    def closure():
-        t.optimizer.zero_grad()
-        (loss := t.loss()).backward()
-        return loss
-
-    return t.optimizer.step(closure)
 
 
 def test_each_slot_merges_its_micro_batches_as_float64_does(any_reader):

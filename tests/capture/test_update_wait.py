@@ -6,7 +6,15 @@ import pytest
 import torch
 from crossing import slow
 from torch import nn
-from training import Training, assert_same_outcome, nan_backward, plain_step, with_culprit, zero_at
+from training import (
+    Training,
+    assert_same_outcome,
+    nan_backward,
+    plain_step,
+    with_closure,
+    with_culprit,
+    zero_at,
+)
 
 import tensorvitals as vitals
 from tensorvitals.debugging.incidents import io
@@ -34,15 +42,6 @@ def first_group_one_by_one(model):
 def first_group_unused(model):
     groups = [{"params": [nn.Parameter(torch.ones(1))]}, {"params": model.parameters()}]
     return torch.optim.SGD(groups, 0.01, foreach=True)
-
-
-def with_closure(t):
-    def closure():
-        t.optimizer.zero_grad()
-        (loss := t.loss()).backward()
-        return loss
-
-    return t.optimizer.step(closure)
 
 
 def noting(events, monkeypatch, owner, name, label):
