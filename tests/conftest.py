@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import sys
 from collections import Counter
 
@@ -71,6 +72,16 @@ def put_in_groups(items):
         item.add_marker(pytest.mark.xdist_group(group))
     order = [*LONGEST_GROUPS, *(group for group, _ in sizes.most_common())]
     items.sort(key=lambda item: order.index(groups[item]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seed each test and its fixtures, or its data would depend on the tests before it."""
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True, scope="module")

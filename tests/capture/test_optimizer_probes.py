@@ -92,6 +92,19 @@ def test_clipped_steps_are_told_from_divided_ones(change, defer):
     assert said == ([fraction] if any(expected) else [])
 
 
+def test_a_divided_gradient_whose_norm_is_round_by_chance_was_not_clipped():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with vitals.watch(model, optimizer, probes=every_step("clipped"), rules=[]) as run:
+        for gradient in (1.7, 1.5, 12.0, 0.6):
+            optimizer.zero_grad()
+            model(torch.tensor([gradient])).sum().backward()
+            divide(model)
+            clip(model)
+            optimizer.step()
+    assert means(run, "clipped") == [0, 0, 1, 0]
+
+
 @pytest.mark.parametrize("parts", [4, slow(1)])
 def test_the_noise_scale_is_that_of_the_planted_gradients(parts):
     model = nn.Linear(2048, 1, bias=False)

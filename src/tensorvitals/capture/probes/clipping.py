@@ -27,6 +27,7 @@ class Clipping(BuiltInProbe):
     def __init__(self) -> None:
         self._versions: list[int] = []
         self._is_written = False
+        self._largest_norms: dict[int, float] = {}  # as applied, by the id of the optimizer
 
     def after_backward(self, step: ProbeStep) -> None:
         if not self._is_written:
@@ -45,13 +46,15 @@ class Clipping(BuiltInProbe):
         applied = backend.measure(gradients, 1.0 if scale is None else backend.number(scale))
         tolerance = 5e-3 if any(g.element_size() < 4 for g in present) else 1e-5
         step.add_cost(8 + len(present), sum(map(Tensor.numel, present)) // 4)
-        self.record_later(step, functools.partial(self._judge, applied, tolerance))
+        self.record_later(step, functools.partial(self._judge, id(optimizer), applied, tolerance))
 
     def _gradient_versions(self) -> list[int]:
         weights = self.context.model_index.parameters.tensors()
         return [version_of(w.grad) for w in weights if w is not None and w.grad is not None]
 
-    def _judge(self, applied: DeferredResult[MomentsBatch], tolerance: float) -> float | None:
+    def _judge(
+        self, key: int, applied: DeferredResult[MomentsBatch], tolerance: float
+    ) -> float | None:
         """Return None for any other change, such as an average over ranks or a projection."""
         after = applied()
         whole = self.context.gradients()
@@ -65,9 +68,13 @@ class Clipping(BuiltInProbe):
             return None
         if (factor := common_factor(before, after, tolerance)) is None:
             return 1.0 if were_clamped(before, after, tolerance) else None
+        norm = math.sqrt(after.squares)
+        largest = max(norm, self._largest_norms.get(key, 0.0))
+        self._largest_norms[key] = largest
         if factor >= 1 - tolerance:
             return 0.0 if factor <= 1 + tolerance else None
-        # A mean over micro-batches or tokens divides by a whole number. A limit is a round one.
-        norm = math.sqrt(after.squares)
+        # A mean over micro-batches or tokens divides by a whole number. A limit is a round one,
+        # which no earlier norm has passed.
         is_mean = math.isclose(1 / factor, round(1 / factor), rel_tol=tolerance)
-        return float(not is_mean or math.isclose(norm, float(f"{norm:.1g}"), rel_tol=tolerance))
+        is_limit = math.isclose(norm, float(f"{largest:.1g}"), rel_tol=tolerance)
+        return float(not is_mean or is_limit)
