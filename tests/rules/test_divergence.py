@@ -50,7 +50,7 @@ def alarms(findings):
 
 CLIMBS = {
     "to_a_higher_level": FALLING + 2 * ramp(0.5, 0.7),
-    "to_the_end": FALLING + 1.5 * ramp(0.5, 1),
+    "to_the_end": FALLING + 2.4 * ramp(0.5, 1),
     "ever_faster": FALLING * np.exp(3 * ramp(0.5, 1) ** 1.5),
 }
 SIZES = [(30, 500, 0.03), (300, 1, 0.15), (120, 10, 0.08), slow(30_000, 1, 0.6)]
@@ -120,6 +120,15 @@ def test_the_stages_of_a_noisy_curriculum_raise_no_alarm(seed):
     assert (alarms(findings), told) == ([], [])
 
 
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(("rows", "noise"), [(300, 0.1), (400, 0.15), (600, 0.2)])
+@pytest.mark.parametrize("stages", [4, 8, 240])
+def test_a_curriculum_that_doubles_the_loss_is_only_a_note(stages, rows, noise):
+    curve = FALLING + np.ceil(stages * ramp(0.5, 0.9)) / stages
+    findings, told = judge(curve, rows, 1, noise, kinds=["divergence"])
+    assert ([finding.severity for finding in findings], told) == (["note"], [])
+
+
 def test_a_rise_that_may_be_stages_is_an_alarm_only_if_the_noise_grew():
     curve = FALLING + 0.35 * ((T > 0.5) * 1.0 + (T > 0.6) + (T > 0.7))
     noise = np.random.default_rng(0).standard_normal(len(T))
@@ -141,7 +150,11 @@ EVIDENCE = {
         {"loss": FALLING + 0.6 * ramp(0.4, 0.55), "grad_norm": 1 + 9 * ramp(0.75, 0.9)},
         "note",
     ),
-    "doubled_with_a_level_gradient": ({"loss": CLIMBS["to_the_end"], "grad_norm": T**0}, "note"),
+    "doubled_with_a_larger_gradient": (
+        {"loss": FALLING + 1.2 * GROWTH, "grad_norm": 1 + 5 * GROWTH},
+        "warning",
+    ),
+    "tripled_with_a_level_gradient": ({"loss": FALLING + 1.8 * GROWTH, "grad_norm": T**0}, "note"),
 }
 
 

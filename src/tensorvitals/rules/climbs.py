@@ -32,6 +32,7 @@ class Climb(NamedTuple):
     end: int
     low: float
     high: float
+    noise: float  # of one point at its scale, as a logarithm
     is_gradual: bool
     may_be_stages: bool  # the noise could hide that it consists of a few jumps
     is_erratic: bool  # the noise grew several times over
@@ -98,6 +99,7 @@ class Scale:
             end=int(steps[-1]),
             low=math.exp(base),
             high=high,
+            noise=noise,
             is_gradual=is_gradual,
             may_be_stages=not is_gradual or finest.fits_stages(*span),
             is_erratic=finest.has_grown_noisy(steps[start]),

@@ -23,7 +23,8 @@ from tensorvitals.rules.engine.rule import EarlyRule, Names
 _OF_FIRST = 0.05  # the least rise, as a fraction of the first loss
 _FAR_WORSE = 2.0  # times the first loss, which no schedule explains
 _RUINED = 10.0  # times the first loss, which no change of data explains
-_DOUBLED = 2.0  # the least factor of a climb that is an alarm by its shape alone
+_DOUBLED = 2.0  # the least factor of a climb that is an alarm with one sign of damage
+_BEYOND_CURRICULA = 2.3  # the same with no sign, after the noise is allowed for
 _BEYOND_STAGES = 2.75  # the same, if the noise could hide that it came in jumps
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
@@ -41,8 +42,8 @@ class Divergence(EarlyRule):
     two signs of damage: the weights doubled or halved; the gradient norm grew twice as much as the
     loss, or four times, which counts as two; validation got worse; the loss is back at its first
     value. A rise in jumps needs three. With no model, a gradual rise is also an alarm if the loss
-    has doubled or become erratic, unless the gradient norm stayed level. An alarm becomes a note
-    if the loss comes back.
+    has doubled with one sign, grown about 2.5 times or become erratic, unless the gradient norm stayed
+    level. An alarm becomes a note if the loss comes back.
 
     These are not reported: a rise during which validation improves and, below twice the first loss,
     one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
@@ -142,7 +143,8 @@ class Divergence(EarlyRule):
             if self._is_explained(block.all_metric_names, climb):
                 continue
             signs = self._signs_of_damage(block.all_metric_names, climb)
-            if len(signs) >= (2 if climb.is_gradual else 3) or self._is_too_high(block, climb):
+            needed = 2 if climb.is_gradual else 3
+            if len(signs) >= needed or self._is_too_high(block, climb, bool(signs)):
                 finding = self._adam_ratios.explain(self._describe(block, climb, signs))
                 if self._reported and self._reported[0].step != finding.step:
                     yield self.withdraw(self._reported[0])
@@ -182,8 +184,8 @@ class Divergence(EarlyRule):
         ]
         return [text for holds, text in signs if holds]
 
-    def _is_too_high(self, block: Block, climb: Climb) -> bool:
-        """Return whether the loss alone is evidence enough. A log often has no other."""
+    def _is_too_high(self, block: Block, climb: Climb, has_sign: bool) -> bool:
+        """Return whether the loss itself is evidence enough. A log often has no other."""
         start = max(self._first, climb.low)
         if climb.high >= (_RUINED if block.model.is_watched else _FAR_WORSE) * start:
             return True
@@ -192,7 +194,8 @@ class Divergence(EarlyRule):
             return False
         if climb.may_be_stages and not climb.is_erratic:
             return climb.high >= max(_BEYOND_STAGES * climb.low, self._first)
-        return climb.is_erratic or climb.high >= _DOUBLED * climb.low
+        factor = _DOUBLED if has_sign else _BEYOND_CURRICULA * math.exp(climb.noise)
+        return climb.is_erratic or climb.high >= factor * climb.low
 
     def _growth(self, name: str | None, climb: Climb) -> float:
         """Return the factor by which a metric grew with the loss, or NaN where that is unknown."""
