@@ -2,8 +2,10 @@
 
 import functools
 import weakref
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
+from itertools import compress, repeat
+from operator import attrgetter, setitem
 from typing import Any
 
 from torch import nn
@@ -77,6 +79,36 @@ class HiddenHooks:
             monitors.discard(self._key)
 
 
+class HookGroup:
+    """The `HiddenHooks` of many modules under one key. Loops in C suspend and resume them."""
+
+    def __init__(self, members: list[HiddenHooks]) -> None:
+        self._members = members
+        self._key = members[0]._key if members else 0
+        self._all_tables = _tables_of(members)
+        self._lengths: list[int] = []  # of those tables, when `_tables` were chosen
+        self._tables: list[OrderedDict[int, Any]] = []
+        self._taken: list[Callable[..., None] | None] = []  # from each of `_tables`
+
+    def suspend(self) -> None:
+        """Remove the hooks that are alone on their module, until `resume`."""
+        if (lengths := list(map(len, self._all_tables))) != self._lengths:
+            self._tables = _tables_of(list(filter(HiddenHooks.are_alone, self._members)))
+            self._lengths = lengths
+        # One call, so that an interrupt cannot lose a hook.
+        self._taken.extend(map(OrderedDict.pop, self._tables, repeat(self._key), repeat(None)))
+
+    def resume(self) -> None:
+        taken = self._taken
+        if any(map(attrgetter("_is_removed"), self._members)):
+            removed = set(map(id, _tables_of([one for one in self._members if one._is_removed])))
+            pairs = zip(self._tables, taken, strict=False)
+            taken = [None if id(table) in removed else hook for table, hook in pairs]
+        tables = compress(self._tables, taken)
+        deque(map(setitem, tables, repeat(self._key), filter(None, taken)), maxlen=0)
+        self._taken = []
+
+
 class HiddenHook:
     """One hook without options, in the module's table of that name. It holds the module weakly."""
 
@@ -132,6 +164,10 @@ def has_users_hooks(module: nn.Module) -> bool:
 
 def count_users_pre_hooks(module: nn.Module) -> int:
     return len(_users_items(torch_internals.hook_tables(module)[0]))
+
+
+def _tables_of(members: list[HiddenHooks]) -> list[OrderedDict[int, Any]]:
+    return [table for one in members for table in (one._pre_hooks, one._hooks)]
 
 
 def _hooked_by_user(layer: nn.Module) -> Iterator[nn.Module]:

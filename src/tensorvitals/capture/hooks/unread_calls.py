@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from tensorvitals import torch_internals
-from tensorvitals.capture.hooks.hidden import HiddenHooks
+from tensorvitals.capture.hooks.hidden import HookGroup
 from tensorvitals.capture.hooks.module import ModuleHook
 from tensorvitals.capture.listener import StepListener
 from tensorvitals.capture.model_index import Layer
@@ -22,8 +22,8 @@ class UnreadCalls(StepListener):
     def __init__(self, module_hooks: list[ModuleHook]) -> None:
         self._module_hooks = module_hooks
         self._traces_at_start = dynamo.hook_traces()
-        self._below: dict[str, list[HiddenHooks]] = {}  # by the called layer's name
-        self._suspended: list[HiddenHooks] = []
+        self._below: dict[str, HookGroup] = {}  # by the called layer's name
+        self._suspended: HookGroup | None = None
         self._threads: set[int] = set()  # that have called the model
         self._recomputes = False  # activation checkpointing calls modules in backward
 
@@ -68,16 +68,14 @@ class UnreadCalls(StepListener):
         if step.is_profiled or not is_safe:
             return
         if name not in self._below:
-            self._below[name] = [
-                hook.handle
-                for hook in self._module_hooks
-                if hook.layer.name != name and is_within(hook.layer.name, name)
-            ]
-        self._suspended = list(filter(HiddenHooks.are_alone, self._below[name]))
-        for hooks in self._suspended:
-            hooks.suspend()
+            others = (hook for hook in self._module_hooks if hook.layer.name != name)
+            below = [hook.handle for hook in others if is_within(hook.layer.name, name)]
+            self._below[name] = HookGroup(below)
+        self._resume()
+        self._suspended = self._below[name]
+        self._suspended.suspend()
 
     def _resume(self) -> None:
-        for hooks in self._suspended:
-            hooks.resume()
-        self._suspended = []
+        if self._suspended is not None:
+            self._suspended.resume()
+            self._suspended = None
