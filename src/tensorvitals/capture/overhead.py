@@ -8,6 +8,9 @@ from tensorvitals.capture.step import Step
 
 # These inspect the loss and take histograms far more often than the later ones.
 FIRST_STEPS = 66
+# PyTorch's work of calling a hook cannot be timed from inside it. This estimate is from the
+# benchmark's hooks that do nothing.
+_SECONDS_TO_CALL_A_HOOK = 10e-6
 
 
 class OverheadMeter(StepListener):
@@ -44,9 +47,11 @@ class OverheadMeter(StepListener):
         recorder = self._recorder
         one_off = dict(recorder.one_off_seconds)
         apart = sum(one_off.values())
+        timed = recorder.seconds + recorder.accumulator.seconds - recorder.freeing_seconds - apart
+        calls = recorder.hook_calls + recorder.accumulator.calls
         totals = {
             "steps": self._steps,
             "wall_seconds": self._reported_at - self._began_at - apart,
-            "hook_seconds": max(recorder.seconds + recorder.accumulator.seconds - apart, 0.0),
+            "hook_seconds": max(timed, 0.0) + calls * _SECONDS_TO_CALL_A_HOOK,
         }
         recorder.sink.add_cost(totals, one_off, self._steps == FIRST_STEPS)

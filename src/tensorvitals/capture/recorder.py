@@ -65,7 +65,9 @@ class Recorder:
         self.scale: Number = 1.0  # the loss scale that gradients currently carry
         self.is_scaled = False
         self.seconds = 0.0  # spent in the hooks, besides `accumulator.seconds`
-        self.one_off_seconds: defaultdict[str, float] = defaultdict(float)  # of those, by kind
+        self.hook_calls = 0  # of modules' and gradients' hooks, besides `accumulator.calls`
+        self.freeing_seconds = 0.0  # of `seconds`, for memory that the training would have freed
+        self.one_off_seconds: defaultdict[str, float] = defaultdict(float)  # of `seconds`, by kind
         self.probe_costs: dict[object, ProbeCost] = {}  # of the latest step of users' probes
         self.device_step_seconds = 0.0  # the budget's estimate of a bare step
         self.backward_trail: deque[str] = deque(maxlen=8)  # the layers last entered

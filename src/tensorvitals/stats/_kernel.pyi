@@ -9,6 +9,7 @@ class Ledger:
     """The C version of `accumulator.StepAccumulator`."""
 
     seconds: float
+    calls: int
     gradients_may_change: bool
 
     def add(self, series: int, tensor: Tensor, scale: float, /) -> int: ...

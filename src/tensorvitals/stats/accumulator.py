@@ -31,6 +31,7 @@ class StepAccumulator:
 
     def __init__(self) -> None:
         self.seconds = 0.0  # spent in `add_output` and `add_gradient`
+        self.calls = 0  # of those two that merged their tensor
         # Unless this is set, a large gradient that one node gives to several hooks is read once.
         self.gradients_may_change = False
         self._step = 0

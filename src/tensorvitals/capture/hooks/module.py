@@ -167,6 +167,7 @@ class ModuleHook:
                     handler(self._context.steps.step, self.layer, (args, kwargs), output)
                 except BaseException as error:
                     self._recorder.report_internal_error(error)
+        self._recorder.hook_calls += 1
         self._recorder.seconds += perf_counter() - started
 
     def _report_or_postpone(self, error: BaseException, caller: FrameType) -> None:

@@ -75,6 +75,7 @@ class GradientHook:
                 return
             started = perf_counter()
             recorder.observe(self._series, gradient, recorder.scale, True, self._check)
+            recorder.hook_calls += 1
             recorder.seconds += perf_counter() - started
         except BaseException as error:
             recorder.report_internal_error(error)

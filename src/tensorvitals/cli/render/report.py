@@ -221,7 +221,7 @@ def _cost(report: Report) -> Text:
     facts = [f"{size(report.disk_bytes)} on disk"]
     if cost := report.cost:
         per_step = cost.hook_ms_per_step + cost.writer_ms_per_step
-        facts[:0] = [f"{cost.share:.1%} of wall time", f"{per_step:,.2f} ms a step"]
+        facts[:0] = [f"about {cost.share:.1%} of wall time", f"{per_step:,.2f} ms a step"]
         once = [f"{kind} {s:,.2f} s" for kind, s in cost.one_off_seconds.items() if s >= 0.005]
         facts += [f"once: {', '.join(once)}"] if once else []
     return plain(" · ".join(facts))

@@ -130,7 +130,9 @@ class IncidentHandler(StepListener):
 
     def on_step_end(self, step: Step) -> None:
         self._recorder.after_sync(self.process_events)
+        started = time.perf_counter()
         self.step_buffer.step_ends()
+        self._recorder.freeing_seconds += time.perf_counter() - started
         self._frames.release()
         self._loss_graph.faulty_op = None
         if self._attribution is not None:

@@ -20,6 +20,7 @@ typedef struct {
     int32_t *position; /* by series; stale unless that entry names the series back */
     int64_t used, capacity, step;
     double seconds;
+    long long calls;
     char gradients_may_change;
     struct {
         NodeRun run;
@@ -120,6 +121,7 @@ static int add_gradient(Ledger *self, int64_t series, PyObject *tensor, double s
 static PyObject *timed_result(Ledger *self, double started, int status)
 {
     self->seconds += now() - started;
+    self->calls += status > 0;
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
@@ -217,6 +219,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"seconds", T_DOUBLE, offsetof(Ledger, seconds), READONLY, NULL},
+    {"calls", T_LONGLONG, offsetof(Ledger, calls), READONLY, NULL},
     {"gradients_may_change", T_BOOL, offsetof(Ledger, gradients_may_change), 0, NULL},
     {NULL, 0, 0, 0, NULL},
 };
