@@ -17,6 +17,7 @@ from benchmarks.tables import heading, row
 BYTES_PER_SECOND = 2.7e12  # 80% of an H100's memory bandwidth
 DEVICE_SECONDS_PER_LAUNCH = 2.5e-6
 HOST_SECONDS_PER_LAUNCH = 4e-6  # in the real driver, which the null GPU does not spend
+UPDATE_PASSES = 7  # fused AdamW reads a weight, its gradient and two moments, and writes three
 
 
 class Model(NamedTuple):
@@ -38,9 +39,15 @@ def device_seconds(added: counts.Counts) -> float:
     return added.bytes_read / BYTES_PER_SECOND + added.launches * DEVICE_SECONDS_PER_LAUNCH
 
 
-def estimate(result: counts.Comparison, bare_seconds: float) -> float:
+def idle_after_update(result: counts.Comparison) -> float:
+    """Return by how long the host's work outlasts the update, now that it has lost its lead."""
+    update = UPDATE_PASSES * result.trained_bytes / BYTES_PER_SECOND
+    return max(result.watched.between_seconds - update, 0.0)
+
+
+def estimate(result: counts.Comparison, bare_seconds: float, more_idle: float = 0.0) -> float:
     """Return watched ÷ bare step time. A step takes as long as the device or the host needs."""
-    device = bare_seconds + device_seconds(result.added) + result.added.idle_seconds
+    device = bare_seconds + device_seconds(result.added) + result.added.idle_seconds + more_idle
     host = result.watched.host_seconds + result.watched.launches * HOST_SECONDS_PER_LAUNCH
     return max(device, host) / bare_seconds
 
@@ -49,6 +56,7 @@ def cells(model: Model, result: counts.Comparison) -> dict[str, str]:
     bare = result.bare
     added = result.added
     host = (f"{each.host_seconds * 1e3:.1f}" for each in (bare, result.watched))
+    between = (f"{each.between_seconds * 1e3:.1f}" for each in (bare, result.watched))
     slow, fast = model.bare_seconds
     return {
         "layers are read in one step of": f"{result.period:.3g}",
@@ -58,11 +66,16 @@ def cells(model: Model, result: counts.Comparison) -> dict[str, str]:
         "peak memory added, MiB": f"{result.added_peak_bytes / 2**20:.0f}",
         "host ms: bare; watched": "; ".join(host),
         "host ms with the queue empty": f"{added.idle_seconds * 1e3:.2f}",
+        "host ms from update to forward: bare; watched": "; ".join(between),
         "bare ms on an H100, assumed": f"{fast * 1e3:.0f}–{slow * 1e3:.0f}",
         "ratio from the counts alone": "–".join(
             f"{1 + device_seconds(added) / seconds:.3f}" for seconds in (slow, fast)
         ),
         "**estimated ratio**": f"{estimate(result, slow):.3f}–{estimate(result, fast):.3f}",
+        "the same, with idle time after the update": "–".join(
+            f"{estimate(result, seconds, idle_after_update(result)):.3f}"
+            for seconds in (slow, fast)
+        ),
     }
 
 

@@ -36,7 +36,7 @@ def in_driver(name, kind=ctypes.c_long):
 
 
 class Counts(NamedTuple):
-    """Those of one step, or of a typical one. All but the two times are exact."""
+    """Those of one step, or of a typical one. All but the three times are exact."""
 
     launches: float
     waits: float
@@ -44,12 +44,13 @@ class Counts(NamedTuple):
     bytes_read: float  # by the statistics, and by copies within the device
     host_seconds: float  # of CPU time, in all threads
     idle_seconds: float  # of the host, from a wait that empties the queue until training launches
+    between_seconds: float  # of the host, from the update's last launch until the next forward
 
 
 def typical(steps):
     """Return the means of the counts, and the medians of the times, which load disturbs less."""
     columns = np.transpose(steps)
-    return np.array([*columns[:-2].mean(axis=1), *np.median(columns[-2:], axis=1)])
+    return np.array([*columns[:-3].mean(axis=1), *np.median(columns[-3:], axis=1)])
 
 
 class Training:
@@ -61,6 +62,9 @@ class Training:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, fused=True)
         self.optimizer._init_group = self._update_begins
+        self.optimizer.register_step_post_hook(self._update_ends)
+        self._updated_at = time.process_time()
+        self._between_seconds = 0.0
         self._bytes_scanned = 0
         self._counters = [in_driver(name) for name in ("launches", "waits", "event_records")]
         self._bytes_copied = in_driver("bytes_copied")
@@ -69,7 +73,8 @@ class Training:
 
     def step(self, run=None):
         before = self._totals()
-        with torch.autocast("cuda", torch.bfloat16):
+        last_hook = self.model.register_forward_pre_hook(self._forward_begins)
+        with last_hook, torch.autocast("cuda", torch.bfloat16):
             loss = self._loss()
         loss.backward()
         self._is_between_phases.value = True
@@ -96,10 +101,17 @@ class Training:
         self._is_between_phases.value = False
         return torch.optim.AdamW._init_group(self.optimizer, *args)
 
+    def _update_ends(self, *args):
+        self._updated_at = time.process_time()
+
+    def _forward_begins(self, *args):
+        self._between_seconds += time.process_time() - self._updated_at
+
     def _totals(self):
         counted = [counter.value for counter in self._counters]
         bytes_read = self._bytes_scanned + self._bytes_copied.value
-        return np.array([*counted, bytes_read, time.process_time(), self._idle_seconds.value])
+        times = time.process_time(), self._idle_seconds.value, self._between_seconds
+        return np.array([*counted, bytes_read, *times])
 
     def _scan_counters(self):
         def counting(owner, name, tensors_of):
@@ -123,6 +135,7 @@ class Comparison(NamedTuple):
     watched: Counts
     period: float  # layers are read in one step of this many
     added_peak_bytes: int
+    trained_bytes: int
 
     @property
     def added(self):
@@ -153,4 +166,5 @@ def compare(workload, **options):
     period = STEPS / len(reads)
     read = typical(reads) + (with_histograms - typical(reads)) / _HISTOGRAM_PERIOD
     watched = (read + (period - 1) * typical(others or reads)) / period
-    return Comparison(Counts(*typical(bare)), Counts(*watched), period, added_peak)
+    trained = sum(weight.nbytes for weight in training.optimizer.param_groups[0]["params"])
+    return Comparison(Counts(*typical(bare)), Counts(*watched), period, added_peak, trained)
