@@ -28,6 +28,7 @@ from training import (
 
 import tensorvitals as vitals
 from tensorvitals.capture import budget, watcher
+from tensorvitals.capture.hooks import hidden
 from tensorvitals.capture.probes.base import BuiltInProbe
 from tensorvitals.distributed import rendezvous
 from tensorvitals.rules.engine import runner
@@ -325,8 +326,8 @@ def test_inner_modules_have_no_hooks_while_an_unread_step_runs(recomputes):
         return x.sin()
 
     def forward(m, x):
-        hidden = m.fc(x)
-        return checkpoint(m.inner, hidden, use_reentrant=False) if recomputes else m.inner(hidden)
+        y = m.fc(x)
+        return checkpoint(m.inner, y, use_reentrant=False) if recomputes else m.inner(y)
 
     training = Training(lambda: Net(forward, fc=nn.Linear(4, 4), inner=Net(note)))
     recording = training.record(5, every=4, audit=False)
@@ -343,15 +344,30 @@ def test_a_child_that_is_first_called_in_an_unread_step_begins_it():
     assert steps_with(vitals.load(run.path), "output", "0") == [0, 4]
 
 
-def test_a_hook_of_the_users_keeps_its_place():
+@pytest.mark.parametrize("added_at", [0, 3])
+def test_a_hook_of_the_users_keeps_its_place(added_at):
     def rows(every):
         training = Training()
         with training.watch(every=every) as run:
+            training.run(added_at)
             training.model[0].register_forward_hook(lambda module, args, output: output + 100)
-            training.run(3)
-        return rows_of(vitals.load(run.path))[2, "train", "0", "output", 0]
+            training.run(5 - added_at)
+        return rows_of(vitals.load(run.path))[4, "train", "0", "output", 0]
 
-    assert rows(2) == rows(1)
+    assert rows(4) == rows(1)
+
+
+def test_hooks_that_are_removed_while_suspended_stay_removed():
+    modules = [nn.Identity(), nn.Identity()]
+    key = hidden.new_key()
+    members = [hidden.HiddenHooks(module, key, print, print) for module in modules]
+    group = hidden.HookGroup(members)
+    group.suspend()
+    members[0].remove()
+    group.resume()
+    hooks = [len(module._forward_pre_hooks) + len(module._forward_hooks) for module in modules]
+    members[1].remove()
+    assert hooks == [0, 2]
 
 
 def test_running_out_of_memory_in_an_unread_step_names_the_layer():

@@ -42,8 +42,8 @@ class Divergence(EarlyRule):
     two signs of damage: the weights doubled or halved; the gradient norm grew twice as much as the
     loss, or four times, which counts as two; validation got worse; the loss is back at its first
     value. A rise in jumps needs three. With no model, a gradual rise is also an alarm if the loss
-    has doubled with one sign, grown about 2.5 times or become erratic, unless the gradient norm stayed
-    level. An alarm becomes a note if the loss comes back.
+    has doubled with one sign, grown about 2.5 times or become erratic, unless the gradient norm
+    stayed level. An alarm becomes a note if the loss comes back.
 
     These are not reported: a rise during which validation improves and, below twice the first loss,
     one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
