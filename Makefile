@@ -5,6 +5,8 @@ TORCH := torch==2.13.0
 # Has the CUDA build of torch, which takes 6 GB. One that exists is used as it is.
 CUDA_VENV ?= .venv/cuda
 CUDA_TORCH ?= 2.14.1
+# The interpreter of torch 2.7's Triton fails with a later NumPy.
+CUDA_NUMPY := $(if $(filter 2.7.%,$(CUDA_TORCH)),"numpy<2.3")
 ON_NULL_GPU := tests/null_gpu/run $(CUDA_VENV)/bin/python
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # uv is several times faster, but does not read pip's settings, such as a private index.
@@ -105,7 +107,7 @@ $(CUDA_VENV)/bin/pytest:
 	@echo "Installing the CUDA build of torch into $(CUDA_VENV), which takes a few minutes."
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/pip install --quiet --no-compile torch==$(CUDA_TORCH) --editable . \
-		hypothesis peft transformers
+		hypothesis peft transformers $(CUDA_NUMPY)
 	$(CUDA_VENV)/bin/pip install --quiet --no-compile pytest
 
 node_modules/installed: package.json
