@@ -358,16 +358,19 @@ def test_a_hook_of_the_users_keeps_its_place(added_at):
 
 
 def test_hooks_that_are_removed_while_suspended_stay_removed():
-    modules = [nn.Identity(), nn.Identity()]
+    modules = [nn.Identity() for _ in range(3)]
     key = hidden.new_key()
-    members = [hidden.HiddenHooks(module, key, print, print) for module in modules]
+    members = [hidden.HiddenHooks(module, key, min, min) for module in modules]
     group = hidden.HookGroup(members)
     group.suspend()
     members[0].remove()
-    group.resume()
-    hooks = [len(module._forward_pre_hooks) + len(module._forward_hooks) for module in modules]
     members[1].remove()
-    assert hooks == [0, 2]
+    replacement = hidden.HiddenHooks(modules[1], key, max, max)
+    group.resume()
+    hooks = [(one._forward_pre_hooks.get(key), one._forward_hooks.get(key)) for one in modules]
+    members[2].remove()
+    replacement.remove()
+    assert hooks == [(None, None), (max, max), (min, min)]
 
 
 def test_running_out_of_memory_in_an_unread_step_names_the_layer():

@@ -197,6 +197,21 @@ def test_nothing_is_left_once_the_last_run_is_closed():
     assert len(vitals.load(second.path).stats("0.weight", signal="weight_grad")) == 2
 
 
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+@pytest.mark.parametrize("name", ["", "0"])
+def test_a_hook_that_runs_before_ours_may_close_the_run(name, register, capsys):
+    bare = Training().run(4).outcome()
+    training = Training()
+    module = training.model.get_submodule(name)
+    getattr(module, register)(lambda *_: run.close() if training.index == 2 else None)
+    before = traces(training)
+    run = training.watch(audit=False)
+    training.run(4)
+    assert_same_outcome(training.outcome(), bare)
+    assert_nothing_is_left(training, before)
+    assert "failed" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_nothing_is_left_after_a_forward_was_cut_short(error):
     def fail(x):

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from itertools import compress, repeat
-from operator import attrgetter, setitem
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -100,12 +100,13 @@ class HookGroup:
 
     def resume(self) -> None:
         taken = self._taken
-        if any(map(attrgetter("_is_removed"), self._members)):
-            removed = set(map(id, _tables_of([one for one in self._members if one._is_removed])))
-            pairs = zip(self._tables, taken, strict=False)
-            taken = [None if id(table) in removed else hook for table, hook in pairs]
         tables = compress(self._tables, taken)
-        deque(map(setitem, tables, repeat(self._key), filter(None, taken)), maxlen=0)
+        # A module that was renamed meanwhile has new hooks under this key, which stay.
+        deque(map(OrderedDict.setdefault, tables, repeat(self._key), filter(None, taken)), maxlen=0)
+        # Afterwards, since a signal handler may close the run at any time.
+        for removed in filter(attrgetter("_is_removed"), self._members):
+            if removed._pre_hooks.get(self._key) is removed._before:
+                removed.suspend()
         self._taken = []
 
 

@@ -38,6 +38,9 @@ from tensorvitals.torch_internals.pytree import tensor_leaves
 _RECORDED = (TRAIN, EVAL, PENDING)
 # Stands for the keyword arguments of a call in a compiled graph, where only flat tensors are known.
 _IN_GRAPH: dict[str, Any] = {}
+# If the run is closed while torch goes through a module's hooks, torch still calls ours, but
+# without the keyword arguments. Their last parameter then has this default.
+_REMOVED: Any = object()
 
 
 class HookContext(Protocol):
@@ -105,7 +108,9 @@ class ModuleHook:
             gradient.disarm()
 
     @never_compiled
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(self, module: nn.Module, args: Any, kwargs: Any = _REMOVED) -> None:
+        if kwargs is _REMOVED:
+            return
         if is_compiling():
             count_hook_trace()
             if self._token is not None:
@@ -130,7 +135,9 @@ class ModuleHook:
             self._recorder.report_internal_error(error)
 
     @never_compiled
-    def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def after(self, module: nn.Module, args: Any, kwargs: Any, output: Any = _REMOVED) -> None:
+        if output is _REMOVED:
+            return
         if is_compiling():
             if self._token is not None:
                 compiled_ops.trace_exit(self._token, module, output, self._takes_output_grad)

@@ -72,10 +72,11 @@ class UnreadCalls(StepListener):
             below = [hook.handle for hook in others if is_within(hook.layer.name, name)]
             self._below[name] = HookGroup(below)
         self._resume()
-        self._suspended = self._below[name]
-        self._suspended.suspend()
+        group = self._below[name]
+        self._suspended = group
+        group.suspend()
 
     def _resume(self) -> None:
-        if self._suspended is not None:
-            self._suspended.resume()
+        if (group := self._suspended) is not None:
+            group.resume()
             self._suspended = None

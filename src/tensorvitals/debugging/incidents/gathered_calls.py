@@ -128,7 +128,7 @@ class GatheredCalls(StepListener):
 
     @never_compiled
     def _guarded(self, hook: Callable[..., None], *args: Any) -> None:
-        if not is_compiling():
+        if not is_compiling() and self._hooks:  # torch may call a hook that was just removed
             self._recorder.run_guarded(hook, *args)
 
     def _before(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
