@@ -92,6 +92,25 @@ def test_clipped_steps_are_told_from_divided_ones(change, defer):
     assert said == ([fraction] if any(expected) else [])
 
 
+@pytest.mark.parametrize("limit", [0.25, 1.5, None])
+def test_clipping_is_told_from_dividing_in_bfloat16(limit):
+    model = nn.Linear(16, 16).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with vitals.watch(model, optimizer, probes=every_step("clipped"), rules=[]) as run:
+        for step in range(40):
+            optimizer.zero_grad()
+            model(torch.randn(8, 16).bfloat16()).square().sum().backward()
+            if limit:
+                assert nn.utils.clip_grad_norm_(model.parameters(), limit) > limit
+            else:
+                for weight in model.parameters():
+                    weight.grad /= 300 + step % 7
+            optimizer.step()
+    rows = means(run, "clipped")
+    assert set(rows) == {float(bool(limit))}
+    assert len(rows) >= 25
+
+
 def test_a_divided_gradient_whose_norm_is_round_by_chance_was_not_clipped():
     model = nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
