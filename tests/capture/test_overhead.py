@@ -3,10 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from training import Training, nan_forward, with_culprit, zero_at
 
 import tensorvitals as vitals
 from tensorvitals.analysis.report import build_report
 from tensorvitals.capture import overhead
+
+AUDITS = True
 
 
 @pytest.mark.usefixtures("either_engine")
@@ -23,3 +26,10 @@ def test_each_call_of_a_hook_is_counted_once(defer, monkeypatch):
             optimizer.step()
     calls = build_report(run.path).cost.hook_ms_per_step / 1000 / hour
     assert calls == pytest.approx(2 * len(list(model.modules())), abs=0.01)
+
+
+def test_an_audit_and_a_diagnosis_are_listed_apart():
+    healthy = Training().record(6, audit=True, rules=vitals.rules.defaults())
+    faulty = Training(lambda: with_culprit(nan_forward), data=zero_at(1)).record(2, audit=False)
+    kinds = [set(build_report(run.path).cost.one_off_seconds) for run in (healthy, faulty)]
+    assert kinds == [{"audit"}, {"diagnosis"}]
