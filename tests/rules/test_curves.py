@@ -137,3 +137,14 @@ def test_a_fall_between_the_first_two_rows_of_a_sparse_log_counts(tmp_path):
     rows = "".join(f"{50 * row + 49},{loss}\n" for row, loss in enumerate([2.75, *level]))
     (tmp_path / "log.csv").write_text(f"step,loss\n{rows}")
     assert [finding for finding in check(tmp_path / "log.csv") if finding.is_alarm] == []
+
+
+@pytest.mark.parametrize(
+    ("progress", "kinds"), [(None, ["overfitting"]), ("rl", []), ("adversarial", [])]
+)
+def test_a_rising_validation_loss_is_judged_only_where_it_measures_progress(progress, kinds):
+    with vitals.start(progress=progress) as run:
+        for step in range(300):
+            validation = {} if step % 10 else {"val/loss": 1 + abs(step - 100) / 100}
+            run.log({"loss": 2 / (1 + step / 20), **validation})
+    assert [finding.kind for finding in run.findings] == kinds

@@ -27,7 +27,8 @@ class Overfitting(Rule):
 
     The finding becomes a note if `evaluations` later values in a row beat the earlier best. It is
     also a note while the task's metric goes on improving. A single term of the loss is not reported
-    if that metric improves, or if the sum of the terms has not risen.
+    if that metric improves, or if the sum of the terms has not risen. Nor are the losses of
+    reinforcement learning and GANs, which do not measure progress.
 
     Args:
         rise: The minimum rise over the best validation loss, as a fraction of that best or of the
@@ -58,6 +59,8 @@ class Overfitting(Rule):
         )
 
     def check(self, block: Block) -> Iterator[Finding]:
+        if not block.progress.is_supervised and self._reported is None:
+            return
         self._training.update(block, training_loss(block.metric_names, self.loss))
         names = self.validation_loss or validation_losses(block.all_metric_names)
         self._sets = {name: self._sets.get(name) or MetricHistory() for name in names}
