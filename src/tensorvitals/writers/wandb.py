@@ -143,8 +143,9 @@ class Wandb(TrackerWriter):
         if command_has_secret():
             defaults["x_disable_meta"] = True
         settings = self._init.get("settings") or {}
-        settings = {**defaults, **settings} if isinstance(settings, Mapping) else settings
-        init |= {**self._init, "settings": settings}
+        if not isinstance(settings, Mapping):  # a `wandb.Settings`
+            settings = {name: getattr(settings, name) for name in settings.model_fields_set}
+        init |= {**self._init, "settings": {**defaults, **settings}}
         self._run = wandb.init(**init)
         # Otherwise the user's next `wandb.init()` would return this run, or finish it.
         wandb.setup().remove_active_run(self._run)

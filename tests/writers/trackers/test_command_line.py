@@ -25,3 +25,17 @@ def test_a_secret_argument_keeps_the_machines_details_from_a_tracker(option, tmp
     is_secret = option == "--api-key"
     assert wandb.init.call_args.kwargs["settings"].get("x_disable_meta", False) == is_secret
     assert comet_ml.ExperimentConfig.call_args.kwargs.get("log_env_details", True) != is_secret
+
+
+@pytest.mark.slow
+def test_the_guard_is_added_to_a_settings_object_of_wandb(tmp_path, monkeypatch):
+    from wandb import Settings
+
+    wandb = MagicMock(run=None)
+    wandb.init.return_value.id = "id"
+    writer = writers.Wandb(init={"settings": Settings(quiet=True)}, on_error="raise")
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--api-key", "hush"])
+    vitals.start(dir=tmp_path, writers=writer, system=False).close()
+    given = wandb.init.call_args.kwargs["settings"]
+    assert (given["x_disable_meta"], given["console"], given["quiet"]) == (True, "off", True)
