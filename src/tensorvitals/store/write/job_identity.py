@@ -23,13 +23,16 @@ _RESTART_KEY = re.compile(
     | ((load|last|from)_)?(checkpoint|ckpt)(_(path|file|step))? | load(_from|_path)? | init_from
     | (local|node|global)_rank | world_size | nnodes | (n|num)_(gpus?|nodes|workers)
     | device | gpu(_id)? | host(name)? | (master_)?(addr|port) | dist_url | pid
-    | (slurm_)?job_id | timestamp | start_time | log(ging)?_dir | \w+_version
+    | (slurm_)?job_id | timestamp | start_time | log(ging)?_dir
+    | (\w+_)?(python|(py)?torch|cuda|cudnn|nccl|driver|numpy|lightning|deepspeed|wandb)_version
+    | (\w+_)?(transformers|diffusers|accelerate|tokenizers|peft|trl)_version
     | ((n|num|max|total|start|first|initial|global|train|training)_)*(epoch|step|iter|iteration)s?
     """,
     re.VERBOSE,
 )
 _OPTION = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?|\+*([A-Za-z][\w./-]*)=(.*)", re.DOTALL)
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+_CHECKPOINT_NAME = re.compile(r"checkpoint|ckpt|resume|(step|epoch|iter)[-_=]?\d", re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MASK = "***"
 
@@ -174,9 +177,11 @@ def same_arguments(first: Sequence[str], second: Sequence[str], is_distributed: 
         [item for item in positional if not item.endswith(_CHECKPOINT_SUFFIXES)]
         for positional in (first_positional, second_positional)
     )
-    pairs = zip(*kept, strict=False)
-    return all(_same_value(*pair) for pair in pairs) and same_config(
-        first_options, second_options, is_distributed
+    shorter, longer = sorted(kept, key=len)
+    return (
+        all(map(_same_value, shorter, longer))
+        and all(map(_CHECKPOINT_NAME.search, longer[len(shorter) :]))
+        and same_config(first_options, second_options, is_distributed)
     )
 
 
