@@ -462,3 +462,26 @@ def test_a_critic_that_is_added_later_is_watched_only_until_the_first_optimizer_
             training.run()
     assert learning_rates(run) == [0.01, 0.1, 0.1] + [0.01] * 5
     assert any("pass both" in gap["reason"] for gap in vitals.load(run.path).coverage)
+
+
+@pytest.mark.parametrize("replaced", [[0], [1], [0, 1]], ids=["first", "last", "both"])
+def test_a_new_optimizer_replaces_the_one_of_several_whose_weights_it_has(replaced, capsys):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.01) for layer in model]
+    with vitals.watch(model, list(optimizers), rules=[]) as run:
+        for step in range(6):
+            for index in replaced if step == 3 else ():
+                optimizers[index] = torch.optim.SGD(model[index].parameters(), 0.02)
+            model.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    recording = vitals.load(run.path)
+    for index in range(2):
+        updates, gradients = (
+            recording.stats(f"{index}.weight", signal=signal)["rms"].to_numpy()
+            for signal in ("update", "weight_grad")
+        )
+        rates = [0.01] * 3 + [0.02 if index in replaced else 0.01] * 3
+        assert updates / gradients == pytest.approx(rates, rel=1e-3)
+    assert not capsys.readouterr().err

@@ -267,11 +267,16 @@ class Watcher:
             self.gradients.on_backward_end(self.steps.step)
 
     def param_group_added(self, optimizer: torch.optim.Optimizer) -> None:
-        """Hook a new optimizer of the model's parameters, which may replace the watched one."""
+        """Hook a new optimizer of the model's parameters, which may replace a watched one."""
         added = set(map(id, optimizer.param_groups[-1]["params"]))
+        hooks = self.steps.optimizers
         is_for_model = not added.isdisjoint(map(id, self.config.model_index.model.parameters()))
-        if is_for_model and len(self.steps.optimizers) == 1:
-            self.steps.optimizers[0].register_on(optimizer)
+        if not is_for_model or any(hook.is_registered_on(optimizer) for hook in hooks):
+            return
+        if len(hooks) > 1:
+            hooks = [hook for hook in hooks if not added.isdisjoint(map(id, hook.held()))]
+        if hooks:  # the last, since its update ends a step
+            hooks[-1].register_on(optimizer)
 
     def _has_compiled_layers(self, name: str) -> bool:
         return self.compiled.has_compiled_layers(name)

@@ -98,6 +98,9 @@ class OptimizerHook:
             handles.append(optimizer.register_step_pre_hook(self._before))
             handles.append(optimizer.register_step_post_hook(self._after))
 
+    def is_registered_on(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._handles
+
     def remove(self) -> None:
         for handles in self._handles.values():
             for handle in handles:
