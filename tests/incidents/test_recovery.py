@@ -182,6 +182,34 @@ def test_a_short_last_group_of_micro_batches_is_no_outlier():
     assert not actions(run)
 
 
+@pytest.mark.parametrize("is_divided", [True, slow(False)])
+def test_more_micro_batches_neither_hide_an_outlier_nor_make_one(is_divided):
+    training = Training(fault=shifted([40], 6.0))
+    with training.watch() as run:
+        for step, count in enumerate([1] * 25 + [16] + [4 + 12 * (not is_divided)] * 17):
+            training.optimizer.zero_grad()
+            for _ in range(count):
+                (training.loss(step) / (count if is_divided else 1)).backward()
+            nn.utils.clip_grad_norm_(training.model.parameters(), 1.0)
+            training.optimizer.step()
+    assert actions(run) == [(40, "skip")]
+
+
+def test_a_resumed_run_remembers_its_first_loss():
+    """Beside a converged loss of 0.01, one of 0.4 is a spike. Beside the first, of 4, it is not."""
+    training = Training()
+    training.optimizer.param_groups[0]["lr"] = 0.0
+    for first in (0, 30):
+        with training.watch(name="a", resume=True, rules=[vitals.rules.LossSpike()]) as run:
+            for step in range(first, first + 30):
+                value = 0.4 if step == 55 else 4 * 0.7**step + 0.01 + 0.001 * (step % 2)
+                training.optimizer.zero_grad()
+                loss = training.loss(step)
+                ((loss - loss.detach()) * value + value).backward()
+                training.optimizer.step()
+    assert vitals.load(run.path).findings == vitals.check(run.path) == []
+
+
 @pytest.mark.slow
 def test_data_far_worse_than_the_start_is_trained_on_after_the_limit():
     training = Training(fault=shifted(range(40, 999), 6.0))

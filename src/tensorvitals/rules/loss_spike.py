@@ -97,6 +97,7 @@ class LossSpike(Rule):
     def prepare(self) -> None:
         # By index within the step: a GAN has two losses.
         self._baselines: dict[int, LossBaseline] = {}
+        self._earlier_first = 0.0  # the run's first loss, if the baselines began later
         self._name: str | None = None
         self._loss_names: list[str] = []
         self._step = -1
@@ -122,7 +123,11 @@ class LossSpike(Rule):
             if fact.kind == "parameters":
                 self._has_several_optimizers = fact.data["optimizers"] > 1
             elif fact.kind == RECOVERY and fact.data["action"] in RESTARTING_ACTIONS:
+                self._earlier_first = self._first(self._baselines.get(0))
                 self._baselines = {}  # earlier weights have a higher loss
+            elif fact.kind == "resume" and fact.data["first"] and self._name == OBJECTIVE:
+                losses = filter(math.isfinite, map(float, fact.data["first"]["losses"]))
+                self._earlier_first = abs(next(losses, 0.0))
             elif fact.kind == RECOVERY and fact.data["action"] == "trial":
                 self._last_spike = fact.step  # it runs on earlier weights too
             return []
@@ -176,8 +181,9 @@ class LossSpike(Rule):
             if (explained := self._explained(finding)) is not finding:
                 yield explained
             elif finding.step in block.steps and block.stats("output").series:
-                message = f"{finding.message}\n{self._first_change(block, sizes, finding.step)}"
-                yield self._adam_ratios.explain(dataclasses.replace(finding, message=message))
+                signal, change = self._first_change(block, sizes, finding.step)
+                located = dataclasses.replace(finding, message=f"{finding.message}\n{change}")
+                yield located if signal == "input" else self._adam_ratios.explain(located)
 
     def _check_evaluation(
         self, name: str, step: int, value: float, before: deque[tuple[int, float]]
@@ -185,7 +191,7 @@ class LossSpike(Rule):
         values = np.array([earlier for _, earlier in before])
         level = np.median(values)
         noise = np.sqrt(np.square(np.diff(values)).mean() / 2)
-        first = self._baselines[0].first if self._baselines else 0.0
+        first = self._first(self._baselines.get(0))
         threshold = max(self.sigmas * noise, 2 * abs(level), self.rise * first)
         if value - level <= threshold * (_ADVERSARIAL_FACTOR if self._is_gan else 1):
             return
@@ -205,6 +211,10 @@ class LossSpike(Rule):
                 "the running statistics of batch norm, and try a lower learning rate.",
             )
 
+    def _first(self, baseline: LossBaseline | None) -> float:
+        """Return the first loss. Beside a converged model's own, any hard batch is a spike."""
+        return max(self._earlier_first, 0.0 if baseline is None else baseline.first)
+
     def _spike_threshold(self, baseline: LossBaseline) -> float:
         if baseline.count < _WARM_UP_VALUES:
             return math.inf
@@ -215,7 +225,7 @@ class LossSpike(Rule):
             # A small sample can underestimate the noise.
             self.sigmas * baseline.noise() * (1 + 10 / baseline.count),
             self.rise
-            * max(abs(baseline.level), baseline.first)
+            * max(abs(baseline.level), self._first(baseline))
             * (_ADVERSARIAL_FACTOR if is_adversarial else 1),
         )
 
@@ -226,6 +236,7 @@ class LossSpike(Rule):
             if (best := training_loss(self._loss_names, self.loss)) != self._name:
                 self._name = best
                 self._baselines = {}
+                self._earlier_first = 0.0
                 self._step = -1
                 self._largest_rise = 0.0
         return name == self._name
@@ -264,7 +275,8 @@ class LossSpike(Rule):
         message = f"{finding.message}\n{cause.evidence}"
         return dataclasses.replace(finding, message=message, advice=cause.advice)
 
-    def _first_change(self, block: Block, sizes: dict[str, Floats], step: int) -> str:
+    def _first_change(self, block: Block, sizes: dict[str, Floats], step: int) -> tuple[str, str]:
+        """Return the signal that moved first, or "", and a sentence on it."""
         for signal, rms in sizes.items():
             row = len(rms) - int((block.steps >= step).sum())
             before = rms[max(row - _STEPS_BEFORE, 0) : row]
@@ -272,9 +284,9 @@ class LossSpike(Rule):
             margin = np.maximum(2 * (high - low), high / 4)
             for column in np.flatnonzero((rms[row] > high + margin) | (rms[row] < low - margin)):
                 if self.covers(name := block.stats(signal).series[column].name):
-                    return (
+                    return signal, (
                         f"The first to move was the {signal} of {module_label(name)}: "
                         f"its RMS went from {(low[column] + high[column]) / 2:.3g} "
                         f"to {rms[row, column]:.3g}."
                     )
-        return "No input or layer changed much in size, which points to the targets."
+        return "", "No input or layer changed much in size, which points to the targets."

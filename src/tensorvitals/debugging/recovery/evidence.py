@@ -42,6 +42,8 @@ class Evidence(NamedTuple):
     interval: float = 0
     minus_capacity: float = 0
     minus_factor: float = -1
+    first_loss: float = 0  # of the run, if it was resumed
+    first_norm: float = 0
 
     @property
     def gain(self) -> float:
@@ -56,13 +58,15 @@ class EvidenceCollector(StepListener):
     Attributes:
         state: The tensors that are being trained.
         tokens: The samples or tokens of the open step.
-        most_backwards: The most micro-batches in any step. `Evidence.loss` is divided by it.
+        divisor: By which the sum of a step's losses is divided for `Evidence.loss`.
     """
 
     def __init__(self, watcher: Watcher, dispatcher: RecordDispatcher) -> None:
         self.state = TrainingState([], watcher.config.model_index.buffers, [])
         self.tokens = 0
-        self.most_backwards = 1
+        self.divisor = 1.0
+        self._most_backwards = 1  # in any step
+        self._divides_losses = False  # the loop, by the number of micro-batches
         self._watcher = watcher
         self._dispatcher = dispatcher
         self._trained_ids: set[int] = set()
@@ -109,8 +113,10 @@ class EvidenceCollector(StepListener):
         was_replaced = self._was_replaced
         self._was_replaced = False
         # The sum is the same for a short last group of micro-batches that the loop weights more.
-        self.most_backwards = max(self.most_backwards, len(self._losses))
-        loss = sum(map(float, self._losses)) / self.most_backwards
+        total = sum(map(float, self._losses))
+        if len(self._losses) > self._most_backwards:
+            self._follow_accumulation(total, recent)
+        loss = total / self.divisor
         progress = self._dispatcher.progress
         has_new_targets = progress.follows_copy(self._dispatcher.step)
         return Evidence(
@@ -131,9 +137,18 @@ class EvidenceCollector(StepListener):
         if batch is None or batch.flags or not now.squares:
             return evidence
         # The gradients may since have been clipped, or still carry a loss scale.
-        gain = snapshot.gain() * math.sqrt(batch.squares / now.squares) / self.most_backwards
+        gain = snapshot.gain() * math.sqrt(batch.squares / now.squares) / self.divisor
         is_finite = math.isfinite(gain)
         return evidence._replace(most_gain=gain, minus_least_gain=-gain) if is_finite else evidence
+
+    def _follow_accumulation(self, total: float, recent: RecentRange) -> None:
+        """Keep the loss on one scale when a step has more micro-batches than any before it."""
+        growth = len(self._losses) / self._most_backwards
+        self._most_backwards = len(self._losses)
+        if growth >= 2 and 0 < recent.mean < math.inf:  # a smaller one is lost in the noise
+            self._divides_losses = 0 < total / self.divisor < recent.mean * growth ** (1 / 3)
+        if not self._divides_losses:
+            self.divisor *= growth
 
     def _find_trained(self) -> None:
         """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""

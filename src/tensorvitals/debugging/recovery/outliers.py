@@ -55,14 +55,23 @@ class RecentRange:
         """The size of the loss at the start, before anything was learnt."""
         return max(self._loss.first, self._earlier_first_loss)
 
-    def renewed(self, step: int) -> "RecentRange":
-        """Return an empty range that remembers the scale of the first losses and gradients.
+    @property
+    def first_norm(self) -> float:
+        """The usual gradient norm at the start."""
+        return max(self._least_norm, self._earlier_least_norm)
+
+    def remember_start(self, loss: float, norm: float) -> None:
+        """Take in the scale of the first losses and gradients, from before this range began.
 
         A converged model's own are near zero, and beside them any hard batch would be an outlier.
         """
+        self._earlier_first_loss = max(self._earlier_first_loss, loss)
+        self._earlier_least_norm = max(self._earlier_least_norm, norm)
+
+    def renewed(self, step: int) -> "RecentRange":
+        """Return an empty range that remembers the start."""
         fresh = RecentRange(self._sigmas, step)
-        fresh._earlier_first_loss = self.first_loss
-        fresh._earlier_least_norm = max(self._earlier_least_norm, self._least_norm)
+        fresh.remember_start(self.first_loss, self.first_norm)
         return fresh
 
     def add(self, loss: float, norm: float) -> None:

@@ -26,6 +26,7 @@ from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.rate import RateFactor
 from tensorvitals.debugging.recovery.rewinds import RewindPolicy
 from tensorvitals.debugging.recovery.skips import SkippedSteps
+from tensorvitals.debugging.recovery.start import RunStart
 from tensorvitals.debugging.recovery.trial import Trial
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
@@ -62,6 +63,7 @@ class Recoverer(StepListener):
         self._skips = SkippedSteps(options.max_skips, self._history, self._trial, self._log)
         self._rewinds = RewindPolicy(dispatcher, options.max_attempts, self._history, self._log)
         self._rate = RateFactor(dispatcher)
+        self._start = RunStart(dispatcher.writer)
         self._recent = RecentRange(options.sigmas, dispatcher.step)
         self._next_scale: Tensor | None = None
         self._updates_since_snapshot = math.inf
@@ -77,6 +79,7 @@ class Recoverer(StepListener):
         self._is_concluded = False
         if dispatcher.writer.attempt_number and dispatcher.writer.is_disk_healthy:
             self._recorder.run_guarded(self._rate.read_earlier_attempts)
+            self._recorder.run_guarded(self._start.read_earlier_attempts)
 
     def on_step_begin(self, step: Step) -> None:
         self._rate.undo()  # in case a hook of the optimizer raised
@@ -133,6 +136,7 @@ class Recoverer(StepListener):
         if evidence.is_warm_restart:  # the loss is meant to rise
             self._renew_range(step.number)
         self._recent.add(evidence.loss, evidence.norm)
+        self._start.store_once(self._recent)
         if self._is_snapshot_due(evidence.interval):
             self._take_snapshot(step.number + 1, self._recent, evidence)
         else:
@@ -164,6 +168,8 @@ class Recoverer(StepListener):
             interval=history.interval,
             minus_capacity=-history.capacity,
             minus_factor=-self._rate.inherited(state.optimizers) if may_lower else -1,
+            first_loss=self._start.loss,
+            first_norm=self._start.norm,
         )
 
     def _snapshot_to_compare(self, evidence: Evidence) -> SavedStep | None:
@@ -186,6 +192,7 @@ class Recoverer(StepListener):
 
     def _judge(self, step: Step, evidence: Evidence) -> None:
         """Set `_fault` if the step must be skipped."""
+        self._recent.remember_start(evidence.first_loss, evidence.first_norm)
         if self._trial.saved is not None:
             self._fault = "a snapshot was tried"
         else:
@@ -227,9 +234,9 @@ class Recoverer(StepListener):
             return None
         strictness = 2 if self._skips.in_a_row else 1  # a bad stretch has milder batches too
         if evidence.loss > self._recent.loss_limit(strictness):
-            count = self._collector.most_backwards
-            usual = self._recent.level * count
-            return f"the loss was {evidence.loss * count:.3g} (usually {usual:.3g})"
+            divisor = self._collector.divisor
+            usual = self._recent.level * divisor
+            return f"the loss was {evidence.loss * divisor:.3g} (usually {usual:.3g})"
         if evidence.norm > (limit := self._recent.norm_limit(strictness)):
             return f"the gradient norm was {evidence.norm:.3g} (limit {limit:.3g})"
         return None

@@ -1,7 +1,7 @@
 """Adds the advice to lower beta2 to a finding that Adam's second moment can explain."""
 
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from tensorvitals.rules.engine.block import Block
 _HIGH = 4.0
 _FIRST_STEPS = 20  # in which the second moment is a mean of too few gradients
 _RECENT_STEPS = 32
+_USUALLY = (
+    0.25  # of a weight's samples; rare tokens keep an embedding's ratio high when all is well
+)
 
 
 class HighAdamRatios:
@@ -20,15 +23,22 @@ class HighAdamRatios:
 
     def __init__(self) -> None:
         self._highs: deque[tuple[int, str, float]] = deque(maxlen=256)  # step, weight and ratio
+        self._samples = 0
+        self._high_samples: Counter[str] = Counter()  # by weight
 
     def update(self, block: Block) -> None:
         if ADAM_RATIO not in block.signals or not len(block.steps):
             return
         grid = block.stats(ADAM_RATIO)
         ratios = np.where(np.isfinite(grid.max), grid.max, 0)
-        for row in np.flatnonzero((ratios > _HIGH).any(1) & (grid.steps >= _FIRST_STEPS)):
-            column = ratios[row].argmax()
-            self._highs.append((int(grid.steps[row]), grid.names[column], ratios[row, column]))
+        for row in np.flatnonzero(grid.present.any(1) & (grid.steps >= _FIRST_STEPS)):
+            high = {grid.names[at]: ratios[row, at] for at in np.flatnonzero(ratios[row] > _HIGH)}
+            unusual = [name for name in high if self._high_samples[name] < _USUALLY * self._samples]
+            if unusual:
+                weight = max(unusual, key=high.__getitem__)
+                self._highs.append((int(grid.steps[row]), weight, high[weight]))
+            self._samples += 1
+            self._high_samples.update(high.keys())
 
     def explain(self, finding: Finding) -> Finding:
         """Add the evidence and the remedy, if a ratio was high shortly before the finding's step.
@@ -43,5 +53,5 @@ class HighAdamRatios:
             finding,
             message=f"{finding.message}\nAt step {step} the gradient of {weight} was {ratio:.3g} "
             "times what Adam's second moment expected, which makes the updates too large.",
-            advice=f"a lower beta2, such as 0.95 in place of 0.999. Otherwise {finding.advice}",
+            advice=f"a lower beta2, such as 0.95 if it is higher. Otherwise {finding.advice}",
         )
