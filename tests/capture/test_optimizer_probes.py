@@ -136,3 +136,21 @@ def test_the_noise_scale_is_that_of_the_planted_gradients(parts):
             optimizer.step()
     found = means(run, "noise_scale")
     assert found == [] if parts == 1 else np.mean(found) == pytest.approx(64 / 32, rel=0.15)
+
+
+@pytest.mark.parametrize("shares_forward", [True, False])
+def test_the_losses_of_two_tasks_are_no_micro_batches(shares_forward):
+    model = nn.Linear(16, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    x = torch.randn(64, 16)
+    with vitals.watch(model, optimizer, probes=every_step("noise_scale"), rules=[]) as run:
+        for _ in range(8):
+            optimizer.zero_grad()
+            output = model(x)
+            (output * torch.tensor([1.0, 0.7])).square().mean().backward(retain_graph=True)
+            other = (
+                (output * torch.tensor([0.9, 0.7])).square() if shares_forward else model(x).abs()
+            )
+            other.mean().backward()
+            optimizer.step()
+    assert means(run, "noise_scale") == []

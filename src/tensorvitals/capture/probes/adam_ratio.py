@@ -49,7 +49,7 @@ class AdamRatio(BuiltInProbe):
             if weight.grad is None or "exp_avg_sq" not in state:
                 continue
             gradient = step.local(weight.grad)
-            moment = step.local(state["exp_avg_sq"])
+            moment = step.local(state.get("max_exp_avg_sq", state["exp_avg_sq"]))  # with amsgrad
             is_plain = gradient.is_floating_point() and gradient.layout == torch.strided
             if is_plain and gradient.numel() and gradient.shape == moment.shape:
                 one = _Sample(name, *_sample(gradient, moment), torch.as_tensor(state["step"]))

@@ -122,6 +122,9 @@ class BuiltInProbe(Probe):
     longest_period = 1024
     context: ProbeContext  # each run has its own copy of the probe
 
+    def before_forward(self, step: "ProbeStep") -> None:
+        """Note that the script calls the model, or a part of it, to train it."""
+
     def before_backward(self, step: "ProbeStep", roots: list[Any]) -> None:
         """Observe the autograd graph of a loss, from the nodes that backward is called on."""
 

@@ -111,6 +111,10 @@ class ProbeListener(StepListener):
             calls.mode = mode
         self._record_in_forward(measured)
 
+    def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if isinstance(probe := self.probe, BuiltInProbe) and self._overrides("before_forward"):
+            self._run(step, probe.before_forward)
+
     def before_backward(self, step: Step, roots: Any) -> None:
         if isinstance(probe := self.probe, BuiltInProbe) and self._overrides("before_backward"):
             self._run(step, probe.before_backward, root_nodes(roots))

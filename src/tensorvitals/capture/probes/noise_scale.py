@@ -1,16 +1,19 @@
 """Estimates the gradient noise scale from the norms that gradient accumulation gives."""
 
 import functools
+from typing import Any
 
 from torch.optim import Optimizer
 
 from tensorvitals.capture import parallel
+from tensorvitals.capture.autograd.walk import op, walk
 from tensorvitals.capture.probes.base import BuiltInProbe, ProbeStep
 from tensorvitals.core.records import NOISE_SCALE
 from tensorvitals.torch_internals import distributed
 
 _MIN_ESTIMATES = 3
 _DECAY = 0.8  # of the averages, at each estimate
+_FORM_NODES = 6  # nearest to the loss
 
 
 class NoiseScale(BuiltInProbe):
@@ -18,6 +21,7 @@ class NoiseScale(BuiltInProbe):
 
     Above 1, noise dominates the gradient, and a larger batch would make a step more useful. It
     compares the norm after the first micro-batch with the final one. Both have been read already.
+    Micro-batches are backwards of one kind of loss, each with a forward of its own.
     """
 
     signal = NOISE_SCALE
@@ -30,13 +34,27 @@ class NoiseScale(BuiltInProbe):
         self._signal = 0.0
         self._noise = 0.0
         self._estimates = 0
+        self._has_forward = False  # since the latest backward
+        self._form: tuple[str, ...] = ()  # of the step's first loss
+        self._are_micro_batches = False
+
+    def before_forward(self, step: ProbeStep) -> None:
+        self._has_forward = True
+
+    def before_backward(self, step: ProbeStep, roots: list[Any]) -> None:
+        form = tuple(map(op, walk(roots, _FORM_NODES)))
+        if self._step != (number := self.context.recorder.sink.step):
+            self._step = number
+            self._squares = []
+            self._ranks = []
+            self._form = form
+            self._are_micro_batches = True
+        elif form != self._form or not self._has_forward:
+            self._are_micro_batches = False
+        self._has_forward = False
 
     def after_backward(self, step: ProbeStep) -> None:
         recorder = self.context.recorder
-        if self._step != recorder.sink.step:
-            self._step = recorder.sink.step
-            self._squares = []
-            self._ranks = []
         ddps = parallel.ddps(self.context.model_index)
         if ddps or not distributed.is_initialized():  # other wrappers reduce in their own ways
             is_reduced = bool(ddps) and ddps[0].require_forward_param_sync
@@ -45,7 +63,8 @@ class NoiseScale(BuiltInProbe):
 
     def before_update(self, step: ProbeStep, optimizer: Optimizer) -> None:
         ranks = self._ranks
-        if len(ranks) > 1 and self._step == self.context.recorder.sink.step:
+        is_accumulated = self._are_micro_batches and len(ranks) > 1
+        if is_accumulated and self._step == self.context.recorder.sink.step:
             growth = len(ranks) * ranks[-1] / ranks[0]
             self.record_later(step, functools.partial(self._estimate, self._squares, growth))
         self._step = -1
