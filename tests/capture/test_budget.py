@@ -21,6 +21,7 @@ from training import (
     nan_backward,
     nan_forward,
     rows_of,
+    scaled_step,
     series,
     with_culprit,
     zero_at,
@@ -103,6 +104,17 @@ def test_a_noisy_run_stays_within_the_budget(one_step_in_16):
 def test_a_nan_is_caught_in_an_unread_step(one_step_in_16, as_on_a_gpu, fault):
     recording = Training(lambda: with_culprit(fault), data=zero_at(45)).record(47)
     assert [alarm[:3] for alarm in alarms(recording)] == [("nonfinite", "error", 45)]
+
+
+@pytest.mark.parametrize("period", [1, 4])
+def test_overflows_that_keep_coming_get_their_layer(one_step_in_16, period):
+    def batch(t):
+        return zero_at(t.index if t.index in range(37, 80, period) else -1)(t)
+
+    training = Training(lambda: with_culprit(nan_backward), scaled_step, data=batch, scale=256.0)
+    findings = training.record(80, incidents=False, audit=False).findings
+    [collapse] = [finding for finding in findings if "collapsed" in finding.message]
+    assert collapse.where == "culprit"
 
 
 def test_a_nan_in_a_small_buffer_is_caught_in_an_unread_step(one_step_in_16):

@@ -76,6 +76,7 @@ class Budget(StepListener):
         self._bursts_left = float(_SAVED_BURSTS)
         self._alarms = recorder.sink.alarms
         self._is_unusual = False
+        self._overflowed_at = -math.inf
         self._last_batch: tuple[int, list[int]] = first_step, []  # its step and fingerprints
         self._batches_vary = False  # between the latest two consecutive steps that were read
         self._validation = _ValidationSampler()
@@ -119,7 +120,10 @@ class Budget(StepListener):
             self._recorder.after_sync(self._count, step.number, self._recorder.details is not None)
 
     def on_nonfinite(self, step_number: int, event: NonFiniteEvent) -> None:
-        self._is_unusual |= event.reached is not None  # a loss scaler's overflow is routine
+        self._is_unusual |= event.reached is not None
+        if event.overflowed:  # which is routine under a loss scale, unless it keeps coming
+            self._is_unusual |= 0 < step_number - self._overflowed_at <= BURST_STEPS
+            self._overflowed_at = step_number
 
     def on_state_loaded(self, step: Step) -> None:
         self._is_unusual = True

@@ -27,6 +27,7 @@ from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.logged_values import LoggedNan
 
+_LOCATED_STEPS = 100  # for which an overflow's place stands for those in unread steps
 _COLLAPSE = 256  # eight halvings
 _OUTSIDE = "forward outside"  # the place of a logged loss
 
@@ -53,6 +54,7 @@ class NonFinite(Rule):
     def prepare(self) -> None:
         self._peak_scale = 0.0
         self._last_overflow = NonFiniteEvent(phase="backward", where="", flags=NAN)
+        self._located_at = -math.inf  # the latest overflow in a step that read the layers
         self._reported: dict[str, str] = {}  # severity, by place
         self._last_harmful_step = -1
         self._last_harmless: tuple[int, NonFiniteEvent] | None = None  # with its step
@@ -99,7 +101,10 @@ class NonFinite(Rule):
             yield from self._once(int(steps[at]), "error", collapse)
 
     def _on_event(self, step: int, event: NonFiniteEvent) -> Iterator[Finding]:
-        if event.overflowed:
+        if event.overflowed and not event.layers_unrecorded:
+            self._located_at = step
+            self._last_overflow = event
+        elif event.overflowed and step - self._located_at > _LOCATED_STEPS:
             self._last_overflow = event
         if event.reached is None:
             self._last_harmless = step, event
