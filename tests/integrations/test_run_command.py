@@ -151,7 +151,7 @@ def test_options_reach_the_run(script):
 @pytest.mark.slow
 def test_spawned_workers_load_classes_of_the_script_and_resume_goes_on(script):
     assert outcome(python(*RUN, script, "spawn")) == outcome(python(script, "spawn"))
-    assert with_torch_loaded(*RUN, "--resume", script).returncode == 0
+    assert with_torch_loaded(*RUN, "--resume", script, "spawn").returncode == 0
     assert column(vitals.load("vitals").stats("1", signal="output"), "step") == list(range(8))
 
 
