@@ -68,7 +68,7 @@ def test_a_category_is_picked_and_restored_from_the_url(visit, runs):
 @pytest.mark.slow
 def test_boxes_lie_over_their_pixels(visit, runs):
     page = visit(runs, view="samples", run="kept", **{"samples.name": "why"})
-    expect(page.locator("figcaption")).to_have_text(f"{HOSTILE} 0.6 from these alone")
+    expect(page.locator("figcaption")).to_have_text(f"{HOSTILE}: probability 0.6 from these alone")
     expect(page.locator("figure").last).to_contain_text("not one of ours")
     frame = page.locator(".frame").first.bounding_box()
     box = page.locator(".boxes rect").first.bounding_box()
@@ -77,6 +77,9 @@ def test_boxes_lie_over_their_pixels(visit, runs):
     assert middle == pytest.approx([15 * scale, (10 + 7.5) * scale], abs=1)
     page.get_by_label("Boxes", exact=True).select_option("layer 1")
     expect(page.locator(".boxes rect")).to_have_count(1)
+    numeric = """import("./static/views/samples/tile.js").then(
+      ({ verdict }) => verdict({ name: "1", mode: "keep" }, { probability: 1 }).textContent)"""
+    assert page.evaluate(numeric) == "class 1: probability 1 from these alone"
 
 
 def test_a_run_with_none_says_how_to_keep_some(visit, runs):
@@ -88,7 +91,7 @@ def test_a_sample_opens_large_with_its_fields_and_every_layer_of_its_explanation
     page = visit(runs, view="samples", run="kept", **{"samples.name": "why"})
     dialog = page.get_by_role("dialog")
     page.locator(".gallery figure").first.click()
-    captions = [f"{HOSTILE} {one['probability']} from these alone" for one in LAYERS]
+    captions = [f"{HOSTILE}: probability {one['probability']} from these alone" for one in LAYERS]
     expect(dialog.locator("figcaption")).to_have_text(["image 40×20", *captions])
     page.keyboard.press("ArrowRight")
     expect(dialog).to_contain_text("not one of ours")

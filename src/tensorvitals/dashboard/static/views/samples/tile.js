@@ -67,8 +67,9 @@ function text(value) {
 /** @param {NonNullable<Row["explanation"]>} explanation @param {Layer} [drawn] */
 export function verdict({ name, mode, reason }, drawn) {
   const how = mode === "remove" ? "without these" : "from these alone";
-  const caption = reason ?? (drawn && `${format.number(drawn.probability, 2)} ${how}`);
-  return h("figcaption", {}, h("b", {}, name), caption && ` ${caption}`);
+  const caption = reason ?? (drawn && `probability ${format.number(drawn.probability, 2)} ${how}`);
+  const label = /^\d+$/.test(name) ? `class ${name}` : name;
+  return h("figcaption", {}, h("b", {}, label), caption && `: ${caption}`);
 }
 
 /** All but the boxes is dimmed. @param {Picture} picture @param {Layer} layer */
