@@ -161,6 +161,26 @@ def test_each_action_of_a_recovery_is_marked_on_the_loss(visit, tmp_path):
         expect(chart.locator(".curve-mark.recovery")).to_have_count(3)
 
 
+@pytest.mark.slow
+def test_chips_and_the_readout_keep_the_parts_of_long_names_that_differ(visit, tmp_path):
+    names = [f"w{n}_mlp_baseline_lr1e-{n}_adam_seed0" for n in (3, 4)]
+    labels = ["w3…lr1e-3…", "w4…lr1e-4…"]
+    for name in names:
+        record(tmp_path, name, [(0, {"loss": 1})])
+    page = visit(tmp_path, view="metrics", run=names)
+    expect(page.locator(".chip .name")).to_have_text(labels)
+    card(page, "loss").locator(".curve-area").press("End")
+    expect(page.locator(".curve-readout .name")).to_have_text(labels)
+    expect(page.locator(".curve-readout .name").first).to_have_attribute("title", names[0])
+
+    shorten = "(all) => import('./static/format.js').then((format) => format.distinctParts(all))"
+    for given, wanted in [
+        (["baseline_shift_-1_000", "baseline_shift_-2_000"], ["…shift_-1_000", "…shift_-2_000"]),
+        (["baseline_experiment", "baseline_big_experiment"], ["…experiment", "…big_experiment"]),
+    ]:
+        assert page.evaluate(shorten, given) == wanted
+
+
 def test_dragging_zooms_every_chart_and_fetches_every_step(visit, runs):
     page = visit(runs, view="metrics", run="a")
     loss, rate = card(page, "loss"), card(page, "opt/lr")

@@ -2,6 +2,10 @@
 
 /** @typedef {number | string} Float NaN and the infinities come from the server as strings. */
 
+const [SHORT_NAME, LONG_STRETCH] = [16, 5]; // in letters
+// A number stays whole, and with the word before it: "lr_1e-4" is one word.
+const WORD_END = /(?<=\/)|(?<=[_ ,-])(?![-.]?\d)/;
+
 /** @param {Float | null | undefined} given */
 export function number(given, digits = 4) {
   if (given === null || given === undefined) return "–";
@@ -62,16 +66,36 @@ export function shortName(name, width) {
 }
 
 /**
- * Shorten names by the words that they all begin with, so that what tells them apart is seen.
+ * Drop the long stretches of words that all the names share, so that what tells them apart is seen.
  * @param {string[]} names
  */
 export function distinctParts(names) {
-  const words = names.map((name) => name.split(/(?<=[/_ ,-])/));
-  const first = words[0]?.findIndex((word, at) =>
-    words.some((own) => own[at] !== word || at === own.length - 1),
-  );
-  const isShort = names.length < 2 || names.every((name) => name.length <= 16);
-  return isShort || !first ? names : words.map((own) => `…${own.slice(first).join("")}`);
+  if (names.length < 2 || names.every((name) => name.length <= SHORT_NAME)) return names;
+  const words = names.map((name) => name.split(WORD_END));
+  const long = sharedStretches(words).filter(({ text }) => text.length >= LONG_STRETCH);
+  // A name with no word of its own keeps its end.
+  const dropped = long.reduce((sum, { text }) => sum + text.length, 0);
+  if (names.some((name) => name.length === dropped)) long.pop();
+  return words.map((own, index) => {
+    for (const { starts, size } of long.toReversed()) own.splice(starts[index], size, "…");
+    return own.join("").replace(/[_ ,-]…/g, "…");
+  });
+}
+
+/** Return the stretches of words that every name has, in the same order. @param {string[][]} words */
+function sharedStretches(words) {
+  /** @type {{starts: number[], size: number, text: string}[]} */
+  const stretches = [];
+  let ends = words.map(() => 0);
+  for (const [place, word] of words[0].entries()) {
+    const starts = words.map((own, index) => (index ? own.indexOf(word, ends[index]) : place));
+    if (starts.includes(-1)) continue;
+    const open = starts.every((at, index) => at === ends[index]) && stretches.at(-1);
+    if (open) Object.assign(open, { size: open.size + 1, text: open.text + word });
+    else stretches.push({ starts, size: 1, text: word });
+    ends = starts.map((at) => at + 1);
+  }
+  return stretches;
 }
 
 /** A config value. @param {unknown} value */

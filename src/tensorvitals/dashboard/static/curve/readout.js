@@ -36,7 +36,8 @@ export function readings(lines, x, axis, unit) {
   // The cursor may come from another chart, at a step that this one does not have.
   const exact = filled.find((line) => line.x.includes(x));
   const heading = exact && placeIn(exact);
-  const rows = filled.map((line) =>
+  const labels = format.distinctParts(filled.map((line) => line.name));
+  const rows = filled.map((line, index) =>
     h(
       "div",
       {},
@@ -49,7 +50,7 @@ export function readings(lines, x, axis, unit) {
       h("b", {}, textOf(line, line.y)),
       placeIn(line) !== heading && h("span", {}, `at ${placeIn(line)}`),
       line.note && h("span", { class: "name" }, line.note),
-      filled.length > 1 && h("span", { class: "name" }, line.name),
+      filled.length > 1 && h("span", { class: "name", title: line.name }, labels[index]),
     ),
   );
   return [heading && h("div", { class: "faint" }, heading), ...rows];
