@@ -148,13 +148,15 @@ def test_a_probes_finding_leads_to_that_probe(visit, tmp_path, kind, signal):
     writer = start(tmp_path, series=series, world_size=1)
     add_fact(writer, "probes", 0, signals=[signal])
     for step in range(5):
-        writer.add_rows(rows_of(step, [[1.0], [0.1], [0.9]]))
+        writer.add_rows(rows_of(step, [[1.0], [0.1], [float("nan") if step == 2 else 0.9]]))
         writer.add_metrics(MetricsRecord(step, 1.0 + step, ("loss",), (1.0,)))
     writer.add_finding(finding(kind=kind, where="mix", severity="warning", slot=1))
     add_fact(writer, "recovery", 2, action="lower_rate")
     writer.close(last_step=4)
     page = visit(tmp_path)
-    expect(page.locator(".series").first.locator("line.recovery")).to_have_count(1)
+    chart = page.locator(".series").first
+    expect(chart.locator(".nan")).to_have_count(1)
+    chart.locator(".recovery rect").hover()  # which fails if the bar covers it
     expect(page.locator(".overview .curve-mark.recovery")).to_have_count(1)
     page.get_by_role("link", name="Show mix at step 3").click()
     expect(page.locator(".view.layers canvas").first).to_be_visible()

@@ -190,11 +190,27 @@ function figure(series, step) {
         height: Number.isNaN(value) ? height : height / 3,
       }),
   );
+  // These are drawn last, since a recovery is often at the step of a fault's bar.
+  const actions = recoveries()
+    .filter((mark) => first <= mark.step && mark.step <= last)
+    .map(({ step: at, label }) =>
+      svg(
+        "g",
+        { class: "recovery" },
+        svg("title", {}, label),
+        svg("line", { x1: x(at), x2: x(at), y2: height }),
+        svg("rect", { x: x(at) - 4, y: 1, width: 8, height: 8, rx: 2 }),
+      ),
+    );
   const range = finite.length ? `, ${format.number(low, 3)} to ${format.number(high, 3)}` : "";
   const caption = `${series.label}${range}${scaled === Math.log ? " on a log scale" : ""}`;
   const kinds = new Set(
     values.filter((value) => !Number.isFinite(value)).map((v) => format.number(v)),
   );
+  const keys = [
+    kinds.size > 0 && `Bars mark ${[...kinds].join(" and ")}.`,
+    actions.length > 0 && "Squares mark recoveries.",
+  ].filter(Boolean);
   return h(
     "figure",
     { class: "series" },
@@ -202,23 +218,15 @@ function figure(series, step) {
       "svg",
       { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": caption },
       svg("line", { x1: x(step), x2: x(step), y2: height }),
-      recoveries()
-        .filter((mark) => first <= mark.step && mark.step <= last)
-        .map(({ step: at, label }) =>
-          svg(
-            "line",
-            { class: "recovery", x1: x(at), x2: x(at), y2: height },
-            svg("title", {}, label),
-          ),
-        ),
       faults,
       svg("path", { d: path.join("") }),
+      actions,
     ),
     h(
       "figcaption",
       { class: "faint" },
       `${caption}, ${format.steps(first, last)}`,
-      kinds.size > 0 && `. Bars mark ${[...kinds].join(" and ")}.`,
+      keys.length > 0 && `. ${keys.join(" ")}`,
     ),
   );
 }
