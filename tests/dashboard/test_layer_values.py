@@ -109,6 +109,15 @@ def test_a_folded_block_has_its_own_value_and_the_table_ranks_them_all(visit, ru
     expect(page.locator(".panel h2")).to_have_text("block.mlp")
 
 
+def test_the_table_ranks_the_last_step_of_the_zoom_and_gives_a_weight_its_modules_type(visit, demo):
+    zoom = {"from": 40, "to": 60}
+    page = visit(demo, view="layers", show="table", over="step", signal="weight", **zoom)
+    expect(page.locator(".ranking > p")).to_contain_text("in step 60")
+    types = page.locator(".ranking td:nth-child(3)").all_inner_texts()
+    assert "Linear" in types
+    assert all(types)
+
+
 @pytest.mark.slow
 def test_a_column_of_many_steps_names_the_one_whose_value_it_shows(visit, tmp_path):
     begin(tmp_path, range(1, 3000, 2)).close("finished", last_step=None)

@@ -60,7 +60,10 @@ export function rankingTable() {
     /** @param {import("./cells.js").Answer} map @param {Shown} shown @param {string} stamp */
     async draw(map, { signal, statistic, scope, about, isWanted }, stamp) {
       const { isAtStep, isLeast, step } = sync(scope);
-      const near = isAtStep && { from: null, to: null, near: step ?? Number.MAX_SAFE_INTEGER };
+      // Without a step it is the last of the zoom. One that was asked for may lie outside it.
+      const near =
+        isAtStep &&
+        (step === null ? { near: Number.MAX_SAFE_INTEGER } : { from: null, to: null, near: step });
       /** @type {Entry[]} */
       const entries = await ask({ ...scope, ...near, signal, statistic }, stamp);
       const end = isLeast ? "least" : "greatest";
@@ -104,7 +107,7 @@ export function rankingTable() {
             (flags & NAN) > 0 && h("span", { class: "badge error" }, "holds NaN"),
             (flags & INF) > 0 && h("span", { class: "badge warning" }, "holds Inf"),
           ),
-          h("td", { class: "faint" }, types.get(name)),
+          h("td", { class: "faint" }, typeOf(name, signal, types)),
           h("td", number, format.number(steps && value)),
           h("td", { class: "faint" }, steps && stepsText(...steps)),
         );
@@ -114,6 +117,17 @@ export function rankingTable() {
       fill(more, left > 0 && `and ${format.count(left)} more, which the filter can find`);
     },
   };
+}
+
+/**
+ * Return a module's type. A weight or a buffer has that of the module that owns it.
+ * @param {string} name @param {string} signal @param {Map<string, string>} types
+ */
+function typeOf(name, signal, types) {
+  const owner = name.split(".").slice(0, -1).join(".");
+  // A probe may give its value any name, so one with no dot need not be the model's own tensor.
+  const isOwned = isProbe(signal) ? owner !== "" : !/^(in|out)put/.test(signal);
+  return types.get(name) ?? (isOwned ? types.get(owner) : undefined);
 }
 
 /** @param {number} first @param {number} last */
