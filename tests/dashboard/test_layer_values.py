@@ -172,6 +172,23 @@ def test_one_step_of_two_ranks_says_whose_value_it_is_and_shows_a_collapsed_head
 
 
 @pytest.mark.slow
+def test_a_slight_spread_of_a_probe_does_not_fill_the_colour_scale(visit, tmp_path):
+    series = [SeriesKey("attn", "attention_entropy", at, "train") for at in (0, 1)]
+    writer = start(tmp_path, series=series, world_size=1)
+    writer.add_event("fact", {"kind": PROBES, "step": 0, "data": {"signals": [series[0].signal]}})
+    for step in range(3):
+        writer.add_rows(rows_of(step, [[2.39 + step / 1000], [2.4]]))
+    writer.close("finished", last_step=2)
+    page = visit(tmp_path, view="layers", signal="attention_entropy")
+    ends = page.locator(".map .legend span:has(.bar)")
+    expect(ends).to_have_text("1.22.4")
+    page.get_by_label("Colour").select_option("relative")
+    expect(ends).to_have_text("-0.50.5")
+    close = "import('./static/format.js').then((format) => format.ends(2.301, 2.312, 2))"
+    assert page.evaluate(close) == ["2.301", "2.312"]
+
+
+@pytest.mark.slow
 def test_choosing_a_folded_member_leaves_the_sections_of_metrics_folded(visit, runs):
     page = visit(runs, view="layers", folded="system")
     page.get_by_label("Folded").select_option("least")

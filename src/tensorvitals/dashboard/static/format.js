@@ -2,6 +2,7 @@
 
 /** @typedef {number | string} Float NaN and the infinities come from the server as strings. */
 
+const MOST_DIGITS = 9; // tell any two float32 values apart
 const [SHORT_NAME, LONG_STRETCH] = [16, 5]; // in letters
 // A number stays whole, and with the word before it: "lr_1e-4" is one word.
 const WORD_END = /(?<=\/)|(?<=[_ ,-])(?![-.]?\d)/;
@@ -16,6 +17,13 @@ export function number(given, digits = 4) {
     return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   }
   return size >= 10 ** digits ? count(Math.round(value)) : String(+value.toPrecision(digits));
+}
+
+/** The ends of a range, with more digits if they need them to differ. @param {number} low @param {number} high @param {number} digits */
+export function ends(low, high, digits) {
+  const needed = Math.ceil(Math.log10(Math.max(-low, high) / (high - low))) + 1;
+  const shown = Number.isFinite(needed) ? Math.min(Math.max(needed, digits), MOST_DIGITS) : digits;
+  return [number(low, shown), number(high, shown)];
 }
 
 /** @param {number | null | undefined} value */

@@ -8,6 +8,7 @@ import { isDark, ramp } from "../theme.js";
 /** @typedef {ReturnType<typeof colorScale>} Scale */
 
 const SHADES = 129;
+const LEAST_FACTOR = 2; // between the ends of a log scale
 // Teal against purple, since orange and yellow are kept for NaN and Inf. A bluer purple would look
 // teal to people with tritanopia.
 const DIVERGING = {
@@ -25,12 +26,15 @@ export function colorScale(kind, values, domain) {
   const diverges = kind === "diverging" || kind === "ratio";
   const forth = isLog ? (/** @type {number} */ value) => Math.log(Math.abs(value)) : Number;
   let [low, high] = extent(domain ?? values, forth);
+  if (kind === "log") low = Math.min(low, high - Math.log(LEAST_FACTOR));
   if (diverges) {
     high = Math.max(-low, high) || 1;
     low = -high;
   }
   const stops = diverges ? DIVERGING[isDark() ? "dark" : "light"] : ramp();
   const shades = Array.from({ length: SHADES }, (_, index) => blend(stops, index / (SHADES - 1)));
+  const factor = format.number(Math.exp(high), 2);
+  const back = isLog ? Math.exp : Number;
   return {
     stops,
     kind,
@@ -41,10 +45,7 @@ export function colorScale(kind, values, domain) {
     },
     /** @param {number} place */
     shade: (place) => shades[Math.round(place * (SHADES - 1))],
-    ends: [low, high].map((end) => {
-      if (kind !== "ratio") return format.number(isLog ? Math.exp(end) : end, 2);
-      return `${end < 0 ? "÷" : "×"}${format.number(Math.exp(Math.abs(end)), 2)}`;
-    }),
+    ends: kind === "ratio" ? [`÷${factor}`, `×${factor}`] : format.ends(back(low), back(high), 2),
   };
 }
 

@@ -28,7 +28,8 @@ export const FOLDED = [
   ["unusual", "most unusual"],
 ];
 const FACTORS = [2, 10]; // the narrowest relative scale, and the widest
-const DECADES = 12; // the most that an absolute one spans
+const LEAST_DEPARTURE = 0.5; // the narrowest relative scale of a statistic that is not a size
+const DECADES = 12; // the most that an absolute scale spans
 const LOG_FROM = 100; // the ratio of a probe's extremes that needs a log scale
 
 /** @param {Answer} answer @param {string} signal @param {string} statistic */
@@ -114,10 +115,20 @@ function scaleOf({ signal, statistic }, values, isRelative) {
     const known = values.filter((value) => !Number.isNaN(value)).sort();
     const [low, high] = [known[0], known[known.length - 1]];
     if (low > 0 && high > LOG_FROM * low) return { scale: "log" };
-    return { scale: high > 0 && -low > high / LOG_FROM ? "diverging" : "linear" };
+    if (high > 0 && -low > high / LOG_FROM) return { scale: "diverging" };
+    if (!low && !high) return { scale: "linear", domain: [0, 1] };
+    // It reaches at least halfway to zero, or else a slight spread would look like a collapse.
+    return { scale: "linear", domain: [Math.min(low, high / 2), Math.max(high, low / 2)] };
   }
   if (!isSize(statistic)) {
-    if (isRelative || statistic !== "zeros") return { scale: "diverging" };
+    if (isRelative) {
+      const reach = values.reduce(
+        (most, one) => Math.max(most, Math.abs(one) || 0),
+        LEAST_DEPARTURE,
+      );
+      return { scale: "diverging", domain: [-reach, reach] };
+    }
+    if (statistic !== "zeros") return { scale: "diverging" };
     return { scale: "linear", domain: [0, 1] };
   }
   const sorted = values.filter((value) => value > 0).sort();

@@ -202,7 +202,7 @@ function figure(series, step) {
         svg("rect", { x: x(at) - 4, y: 1, width: 8, height: 8, rx: 2 }),
       ),
     );
-  const range = finite.length ? `, ${format.number(low, 3)} to ${format.number(high, 3)}` : "";
+  const range = finite.length ? `, ${format.ends(low, high, 3).join(" to ")}` : "";
   const caption = `${series.label}${range}${scaled === Math.log ? " on a log scale" : ""}`;
   const kinds = new Set(
     values.filter((value) => !Number.isFinite(value)).map((v) => format.number(v)),
