@@ -73,7 +73,7 @@ def test_the_evidence_is_the_tensor_that_went_wrong(demo):
 
 def test_the_table_sorts_filters_and_shows_only_settings_that_differ(visit, sweep):
     page = visit(sweep, view="runs")
-    expect(names(page)).to_have_text(["best", "wild", "slow"])
+    expect(names(page)).to_have_text(["best", "slow", "wild"])  # ranked by the training loss
     assert page.locator("th").all_inner_texts()[-4:] == [
         "lr",
         "model.depth",

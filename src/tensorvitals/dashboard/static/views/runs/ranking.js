@@ -2,7 +2,6 @@
 
 import { choice } from "../../controls.js";
 import { h } from "../../dom.js";
-import * as state from "../../state.js";
 
 /** @typedef {import("./types.js").Scores} Scores */
 /** @typedef {import("./types.js").Ranking["by"]} By */
@@ -37,9 +36,7 @@ export function ranker() {
       const better = scores.signs[metric] === 1 ? "higher" : "lower";
       const sign = directions.sync(["higher", "lower"], better) === "higher" ? 1 : -1;
       const isTrainingLoss = scores.measures.some(([, name, isLoss]) => isLoss && name === metric);
-      const isChosen = ["metric", "by", "better"].some((key) => state.get(`runs.${key}`));
-      const isOrder = isChosen || !isTrainingLoss;
-      return { metric, by, sign, isTrainingLoss, isOrder, standings: standings(own, by, sign) };
+      return { metric, by, sign, isTrainingLoss, standings: standings(own, by, sign) };
     },
   };
 }

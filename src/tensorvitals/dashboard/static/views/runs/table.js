@@ -70,7 +70,7 @@ export function table(found, differing, ranking) {
     ...LAST_COLUMNS,
   ];
   const asked = columns.find(({ key }) => key === state.get("sort"));
-  const by = asked ?? (ranking?.isOrder ? ranked[0] : undefined);
+  const by = asked ?? ranked.at(0);
   const isDescending = Boolean(asked) && state.get("order") === "down";
   const sorted = by
     ? found.toSorted((a, b) => compare(by.value(a), by.value(b), isDescending))

@@ -50,7 +50,5 @@ export interface Ranking {
   by: "best" | "last" | "recent";
   sign: number;
   isTrainingLoss: boolean;
-  /** Whether the table is in this order, unless it is sorted by a column. */
-  isOrder: boolean;
   standings: Map<string, Standing>;
 }
