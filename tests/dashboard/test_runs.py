@@ -69,6 +69,10 @@ def test_a_sweep_is_ranked_by_validation_or_by_what_the_user_chooses(visit, swee
     expect(names).to_have_text(NAMES[5:2:-1])
     page.get_by_role("searchbox").fill("lr=0.00001")
     expect(names).to_have_text(NAMES[2::-1])
+    page.get_by_role("searchbox").fill("lr=1e-4 optimizer=lion")
+    expect(names).to_have_text([NAMES[4]])
+    page.get_by_role("searchbox").fill("day1 lr = 1e-4, finished")
+    expect(names).to_have_text([NAMES[5], NAMES[3]])
 
 
 @pytest.mark.slow

@@ -121,13 +121,18 @@ export function search(label, key) {
     sync() {
       const query = state.get(key) ?? "";
       if (document.activeElement !== input && !timer) input.value = query;
-      try {
-        const pattern = new RegExp(query, "i");
-        return (text) => pattern.test(text);
-      } catch {
-        // Not a valid expression: it is half typed, or meant literally.
-        return (text) => text.toLowerCase().includes(query.toLowerCase());
-      }
+      return matcher(query);
     },
   };
+}
+
+/** @param {string} query @returns {(text: string) => boolean} */
+export function matcher(query) {
+  try {
+    const pattern = new RegExp(query, "i");
+    return (text) => pattern.test(text);
+  } catch {
+    // Not a valid expression: it is half typed, or meant literally.
+    return (text) => text.toLowerCase().includes(query.toLowerCase());
+  }
 }

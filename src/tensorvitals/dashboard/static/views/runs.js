@@ -53,13 +53,13 @@ export function open(root) {
   }
 
   function draw() {
-    const matches = filter.sync();
+    filter.sync();
     const note = problem || (scores ? scores.unsearched : "Reading the runs' metrics…");
     // A redraw would take away text that is being selected.
     const picture = JSON.stringify([all, scored, note, location.hash, isDark()]);
     if (picture === drawn) return;
     drawn = picture;
-    const found = filtered(all, state.get("runs") ?? "", matches);
+    const found = filtered(all, state.get("runs") ?? "");
     const ranking = rank.sync(scores, new Set(found.map((run) => run.name)));
     const differing = differingKeys(found);
     const some = found.length < all.length && `${format.count(found.length)} of `;

@@ -1,5 +1,6 @@
 // The runs' settings: which of them differ, how they sort, and the filter on them.
 
+import { matcher } from "../../controls.js";
 import * as format from "../../format.js";
 
 /** @typedef {import("./types.js").Run} Run */
@@ -50,10 +51,24 @@ export function compare(a, b, isDescending = false) {
 }
 
 /**
- * `KEY=NUMBER` compares by value, however either is written. Anything else is matched as text.
- * @param {Run[]} runs @param {string} query @param {(text: string) => boolean} matches
+ * Return the runs that fit every term of the query, or the whole of it, as a name with spaces does.
+ * @param {Run[]} runs @param {string} query
  */
-export function filtered(runs, query, matches) {
+export function filtered(runs, query) {
+  const terms = query
+    .replace(/\s*=\s*/g, "=")
+    .split(/,?\s+/)
+    .map(testOf);
+  const whole = testOf(query);
+  return runs.filter((run) => whole(run) || terms.every((fits) => fits(run)));
+}
+
+/**
+ * `KEY=NUMBER` compares by value, however either is written. Anything else is matched as text.
+ * @param {string} query @returns {(run: Run) => boolean}
+ */
+function testOf(query) {
+  const matches = matcher(query);
   const [, wanted, text] = /^\s*([^=]+?)\s*=(.+)$/.exec(query.toLowerCase()) ?? [];
   const number = asNumber(text);
   /** @param {string} key */
@@ -63,9 +78,7 @@ export function filtered(runs, query, matches) {
     !Number.isNaN(number) && isWanted(key) && !Number.isNaN(asNumber(value))
       ? asNumber(value) === number
       : matches(`${key}=${format.setting(value)}`);
-  return runs.filter(
-    (run) =>
-      [run.name, run.imported_from ?? run.state].some(matches) ||
-      Object.entries(run.config).some(([key, value]) => fits(key, value)),
-  );
+  return (run) =>
+    [run.name, run.imported_from ?? run.state].some(matches) ||
+    Object.entries(run.config).some(([key, value]) => fits(key, value));
 }
