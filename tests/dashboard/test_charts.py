@@ -135,6 +135,18 @@ def test_twelve_runs_can_be_told_apart_and_keep_their_styles(visit, runs, theme)
 
 
 @pytest.mark.slow
+def test_a_few_runs_never_have_two_blues(visit, runs):
+    page = visit(runs, view="metrics", run=SWEEP[:6], theme="light")
+    read = "(all) => all.map((one) => [one.getAttribute('stroke'), one.parentNode.dataset.name])"
+    blues = ("#0b62c4", "#4fb3e8")
+    names = dict(page.locator(".curve-line").evaluate_all(read))
+    for chosen in ([names[blue] for blue in blues], SWEEP[7:]):
+        page.evaluate("(runs) => location.hash = 'view=metrics&run=' + runs.join('&run=')", chosen)
+        expect(page.locator(".curve-line")).to_have_count(len(chosen))
+        assert blues[1] not in dict(page.locator(".curve-line").evaluate_all(read))
+
+
+@pytest.mark.slow
 def test_a_reload_keeps_the_colours_of_runs_that_were_reordered(visit, runs):
     page = visit(runs, view="metrics", run=SWEEP[:7])
     page.evaluate(

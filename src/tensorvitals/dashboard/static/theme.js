@@ -19,7 +19,8 @@ const COLORS = {
   ],
 };
 const GROUP = 6;
-const HUES = 5; // the neutral after them is for a run whose own colour is taken
+const HUES = 4; // a name chooses among these
+const [SECOND_BLUE, NEUTRAL] = [4, 5];
 const DASHES = [undefined, [6, 3], [2, 2], [9, 2, 2, 2]];
 const MARKERS = [undefined, "square", "hollow", "hollow square"];
 // From small to large, evenly in lightness. Small values fade into the page.
@@ -74,19 +75,22 @@ try {
 
 /**
  * A run's part of a `Line`. Its style comes from its name, unless a run that was chosen earlier has
- * that one. It keeps it while it is chosen, whichever others are added, dropped or put in focus.
+ * that one. It keeps it while it is chosen, whichever others are added, dropped or put in focus,
+ * unless it is a style that only many runs need.
  * @param {string} run
  */
 export function runStyle(run) {
   const chosen = state.all("run");
   for (const [name, index] of indices) {
-    // A run that is left alone has no need of dashes.
-    if (!chosen.includes(name) || (chosen.length === 1 && index >= GROUP)) indices.delete(name);
+    // A run that is left alone has no need of dashes, nor have a few runs of two blues.
+    const isNeedless =
+      index === SECOND_BLUE ? chosen.length < GROUP : chosen.length === 1 && index >= GROUP;
+    if (!chosen.includes(name) || isNeedless) indices.delete(name);
   }
   for (const name of chosen.filter((one) => !indices.has(one))) {
     const taken = new Set(indices.values());
-    const solid = Array.from({ length: GROUP }, (_, at) => ((hash(name) % HUES) + at) % GROUP);
-    const free = [...solid, ...chosen.keys()].find((index) => !taken.has(index));
+    const hues = Array.from({ length: HUES }, (_, at) => (hash(name) + at) % HUES);
+    const free = [...hues, NEUTRAL, ...chosen.keys()].find((index) => !taken.has(index));
     indices.set(name, free ?? 0);
   }
   const { color, dash } = styleAt(indices.get(run) ?? hash(run) % HUES);
