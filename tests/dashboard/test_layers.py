@@ -225,7 +225,7 @@ def test_a_large_model_opens_folded_and_scrolls_to_a_linked_layer(visit, tmp_pat
 
     page.get_by_label("Parts of h.170", exact=True).click()
     page.locator(".map .scroller").evaluate("(one) => one.scrollTo(0, 13 * 40)")
-    page.wait_for_function("location.hash.includes('scroll=40')")
+    page.wait_for_function("() => location.hash.includes('scroll=40')")
     page.reload()
     expect(labels(page).first).to_have_text("39")  # the first line is "h"
     assert state_of(page)["fold"] == "h.170"
