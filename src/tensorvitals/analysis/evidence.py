@@ -1,5 +1,6 @@
 """Selects what is shown beside a finding: the series that its rule judged, or the audit's map."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,8 +15,15 @@ from tensorvitals.core import metric_roles as roles
 from tensorvitals.core import records
 from tensorvitals.core.checks import LEAK_MAP
 from tensorvitals.core.findings import Finding
+from tensorvitals.core.module_names import owner
 from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.core.utils.formatting import module_label
+from tensorvitals.rules.engine import layer_predicates
+from tensorvitals.rules.engine.block import Trait
+from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.expert_collapse import ExpertCollapse
+from tensorvitals.rules.growth import SMALL_WEIGHT
+from tensorvitals.rules.saturated import mean_slopes
 from tensorvitals.rules.speed import PHASES
 from tensorvitals.store import RunSource
 from tensorvitals.store.format import schemas
@@ -32,6 +40,8 @@ _STATISTIC_LABELS = {"zeros": "fraction of zeros"}
 _TIMING_LABELS = {
     "total": "step time, in seconds",
     "data": "wait for data, in seconds",
+    "between": "code between steps, in seconds",
+    "tail": "gradient exchange and optimizer, in seconds",
     "memory": "memory, in bytes",
     "device_memory": "device memory, in bytes",
 }
@@ -68,6 +78,7 @@ Source = Callable[[RunSource, Finding], Evidence | None]
 Rows = dict[str, Column]
 
 
+@ignore_float_errors
 def evidence_for(reader: RunSource, finding: Finding) -> Evidence:
     """Return the evidence from the first of its kind's sources that has any."""
     if finding.where in reader.compared_runs():  # its metrics lie among those of other runs
@@ -85,13 +96,37 @@ def _leak_map(reader: RunSource, finding: Finding) -> Evidence | None:
     return None
 
 
-def _tensor(signal: str, statistic: str, window: tuple[int, int] = _NEAR) -> Source:
+def _said(finding: Finding, pattern: str) -> str | None:
+    """Return the pattern's group in the message. Only that tells some faults of a kind apart."""
+    match = re.search(pattern, finding.message)
+    return match[1] if match else None
+
+
+def _if_said(words: str, source: Source) -> Source:
+    """Use a source only for a finding whose headline has these words."""
+    return lambda reader, finding: (
+        source(reader, finding) if words in finding.message.partition("\n")[0] else None
+    )
+
+
+def _together(*sources: Source) -> Source:
+    def source(reader: RunSource, finding: Finding) -> Evidence | None:
+        found = filter(None, (one(reader, finding) for one in sources))
+        series = [one for evidence in found for one in evidence.series]
+        return Evidence(series[:_MAX_SERIES]) if series else None
+
+    return source
+
+
+def _tensor(
+    signal: str, statistic: str, window: tuple[int, int] = _NEAR, slot: int | None = None
+) -> Source:
     """Show a signal of the finding's layer, or else of the first tensor inside it."""
 
     def source(reader: RunSource, finding: Finding) -> Evidence | None:
         rows = _rows_within(reader, finding, [signal], window)
-        if finding.slot is not None:
-            rows = _taken(rows, rows["slot"] == finding.slot)
+        if (chosen := finding.slot if slot is None else slot) is not None:
+            rows = _taken(rows, rows["slot"] == chosen)
         if not len(rows["step"]):
             return None
         name = finding.where if finding.where in rows["name"] else rows["name"][0]
@@ -99,10 +134,84 @@ def _tensor(signal: str, statistic: str, window: tuple[int, int] = _NEAR) -> Sou
         slots = np.unique(rows["slot"])[:_MAX_SERIES]
         has_slots = bool(slots.any())
         return _evidence(
-            _statistic(_taken(rows, rows["slot"] == slot), statistic, has_slots) for slot in slots
+            _statistic(_taken(rows, rows["slot"] == one), statistic, has_slots) for one in slots
         )
 
     return source
+
+
+def _named_input(reader: RunSource, finding: Finding) -> Evidence | None:
+    slot = int(_said(finding, r"^Input (\d+)") or 0)  # older findings have no `slot`
+    statistics = (_tensor("input", statistic, slot=slot) for statistic in ("rms", "min", "max"))
+    return _together(*statistics)(reader, finding)
+
+
+def _named_gradient(reader: RunSource, finding: Finding) -> Evidence | None:
+    name = _said(finding, r"In (\S+) their RMS")
+    return _GRADIENT(reader, replace(finding, where=name or finding.where))
+
+
+def _update_ratio(reader: RunSource, finding: Finding) -> Evidence | None:
+    """Show the named weight's update over the size that the rule took, and then that weight."""
+    name = _said(finding, r"moved (\S+) by") or finding.where
+    peak = int(_said(finding, r"Step (\d+) moved") or finding.step)
+    window = _NEAR[0], _NEAR[1] + peak - finding.step
+    rows = _rows(reader, finding, ["update", "weight"], window, name.__eq__)
+    update, weight = (_taken(rows, rows["signal"] == one) for one in ("update", "weight"))
+    if not (len(update["step"]) and len(weight["step"])):
+        return None
+    # An older message does not give the size.
+    least = max(np.fmin.reduce(weight["rms"]), SMALL_WEIGHT)
+    size = float(_said(finding, r"an RMS of (\S+)") or least)
+    label = f"{name}: update ÷ the weight's earlier rms ({size:.3g})"
+    ratio = Series(label, "stats", update["step"], _values(update, "rms") / size, "update")
+    return _evidence([ratio, _statistic(weight, "rms", has_slots=False)])
+
+
+def _total_gradient(reader: RunSource, finding: Finding) -> Evidence | None:
+    rows = _gradients(reader, finding, layer_predicates.is_trained)
+    steps, norms = _by_step(rows["step"], rows["norm"], np.linalg.norm)
+    label = "gradient norm of all weights, before any clipping"
+    return _evidence([Series(label, "stats", steps, norms, "weight_grad")])
+
+
+def _gradient_ratio(reader: RunSource, finding: Finding) -> Evidence | None:
+    """Show the layer's least gradient norm, as a fraction of the model's largest."""
+    rows = _gradients(reader, finding, layer_predicates.is_matrix)
+    rows = _taken(rows, rows["norm"] > 0)
+    steps, largest = _by_step(rows["step"], rows["norm"], np.max)
+    is_own = [finding.where in (name, owner(name)) for name in rows["name"]]
+    own = _taken(rows, np.array(is_own, bool))
+    own_steps, norms = _by_step(own["step"], own["norm"], np.min)
+    ratios = norms / largest[np.searchsorted(steps, own_steps)]
+    label = f"{module_label(finding.where)}: gradient norm ÷ the largest layer's"
+    return _evidence([Series(label, "stats", own_steps, ratios, "weight_grad", is_of_layer=True)])
+
+
+def _gradients(reader: RunSource, finding: Finding, is_judged: Trait) -> Rows:
+    """Return the rows of the weights' gradients that a rule judges, each with its "norm"."""
+    model = ModelInfo()
+    for fact in reader.events("fact", [finding.rank]):
+        if fact["step"] <= finding.step:
+            model.update(records.Fact(fact["kind"], fact["step"], fact["data"]))
+
+    def is_wanted(name: str) -> bool:
+        return bool(is_judged(model, records.SeriesKey(name, "weight_grad", 0, "train")))
+
+    rows = _rows(reader, finding, ["weight_grad"], _NEAR, is_wanted)
+    return rows | {"norm": _values(rows, "rms") * np.sqrt(rows["count"])}
+
+
+def _slope(reader: RunSource, finding: Finding) -> Evidence | None:
+    if (function := _said(finding, r"^The (sigmoid|tanh) ")) is None:
+        return None
+    rows = _rows(reader, finding, ["output"], _NEAR, finding.where.__eq__)
+    rows = _taken(rows, rows["slot"] == 0)
+    is_after = finding.message.startswith(f"The {function} after")
+    slopes = mean_slopes(lambda one: _values(rows, one), "feeds " * is_after + function)
+    label = f"{module_label(finding.where)}: mean slope of the {function} ÷ its greatest"
+    values = np.maximum(slopes, 0)
+    return _evidence([Series(label, "stats", rows["step"], values, "output", is_of_layer=True)])
 
 
 def _own_tensor(reader: RunSource, finding: Finding) -> Evidence | None:
@@ -127,20 +236,31 @@ def _nonfinite_tensor(reader: RunSource, finding: Finding) -> Evidence | None:
     return _evidence([_statistic(chosen, "rms", bool(bad["slot"][best]))])
 
 
-def _busiest_expert(reader: RunSource, finding: Finding) -> Evidence | None:
-    rows = _rows_within(reader, finding, [records.EXPERT_LOAD], _FAR)
-    if not len(rows["step"]):
-        return None
-    name = module_label(finding.where)
+def _expert_loads(reader: RunSource, finding: Finding) -> Evidence | None:
+    def is_router(name: str) -> bool:
+        return finding.where in (name, owner(name))
+
+    def count_idle(loads: Column) -> float:
+        limit = ExpertCollapse.load_share * loads.mean()
+        return np.nan if np.isnan(limit) else float((loads < limit).sum())
+
+    rows = _rows(reader, finding, [records.EXPERT_LOAD], _FAR, is_router)
+    if (router := _said(finding, r", (\S+) sent the tokens")) in rows["name"]:
+        rows = _taken(rows, rows["name"] == router)
+    picks: dict[str, Callable[[Column], Any]] = {
+        f"experts with under {ExpertCollapse.load_share:.0%} of an even load": count_idle,
+        "fraction of tokens that chose the busiest expert": np.max,
+        "fraction of tokens that chose the idlest expert": np.min,
+    }
     return _evidence(
         Series(
-            f"{name}: fraction of tokens that chose the {which} expert",
+            f"{module_label(finding.where)}: {label}",
             "stats",
             *_by_step(rows["step"], rows["mean"], pick),
             records.EXPERT_LOAD,
             is_of_layer=True,
         )
-        for which, pick in (("busiest", np.max), ("idlest", np.min))
+        for label, pick in picks.items()
     )
 
 
@@ -159,10 +279,15 @@ def _all_weights(signal: str) -> Source:
 
 
 def _metrics(*picks: Callable[[RunSource], Iterable[str | None]], is_near: bool = False) -> Source:
-    """Show metrics over the whole run or, with `is_near`, their values next to the finding."""
+    """Show metrics over the whole run or, with `is_near`, their values next to the finding.
+
+    Those that the message names come first.
+    """
 
     def source(reader: RunSource, finding: Finding) -> Evidence | None:
         names = list(dict.fromkeys(name for pick in picks for name in pick(reader) if name))
+        words = {word.strip(".,:;()`'") for word in finding.message.split()}
+        names.sort(key=lambda name: name not in words)
         found = read_points(reader, ALL_STEPS, names.__contains__, list)
         series = []
         for name in filter(found.__contains__, names):
@@ -276,7 +401,6 @@ def _statistic(rows: Rows, statistic: str, has_slots: bool) -> Series:
     return Series(label, "stats", rows["step"], _values(rows, statistic), signal, is_of_layer=True)
 
 
-@ignore_float_errors
 def _by_step(steps: Column, values: Column, pick: Callable[[Column], Any]) -> tuple[Column, Column]:
     unique, starts = np.unique(steps, return_index=True)
     return unique, np.array([pick(part) for part in np.split(values, starts)[1:]], float)
@@ -288,6 +412,8 @@ _GRADIENT = _tensor("weight_grad", "rms")
 _GRADIENT_NORM = _metrics(_named(roles.gradient_norm), is_near=True)
 _RATE = _named(roles.learning_rate)
 _MEMORY = _timings("device_memory", "memory")
+_OUTPUT_GRAD_ZEROS = _tensor("output_grad", "zeros", slot=0)
+_WEIGHT = (_all_weights("weight"), _tensor("weight", "rms"))
 _UPDATE = (_all_weights("update"), _tensor("update", "rms"))
 # Each kind's sources, in order. A kind with none is judged on something that no series shows, such
 # as an experiment or fingerprints, and its message gives that evidence.
@@ -301,7 +427,7 @@ SOURCES: dict[str, tuple[Source, ...]] = {
     "state_not_loaded": (_tensor("weight", "rms"), _LOSS_NEARBY),
     "bad_schedule": (_metrics(_RATE),),
     "repeated_samples": (),
-    "input_scale": (_tensor("input", "rms"),),
+    "input_scale": (_named_input,),
     "loss_misuse": (_LOSS,),
     "label_shift": (),  # these two point to the audit's example
     "unlearnable_token": (),
@@ -316,31 +442,44 @@ SOURCES: dict[str, tuple[Source, ...]] = {
     "not_optimized": (_tensor("weight", "rms"),),
     "wrong_mode": (),
     "repeated_batch": (_tensor("input", "mean"),),
-    "expert_collapse": (_busiest_expert,),
-    "embedding_collapse": (_tensor(records.EMBEDDING_RANK, "mean", _FAR),),
+    "expert_collapse": (_expert_loads,),
+    "embedding_collapse": (
+        _together(
+            _tensor(records.EMBEDDING_SIMILARITY, "mean", _FAR),
+            _tensor(records.EMBEDDING_RANK, "mean", _FAR),
+        ),
+    ),
     "attention_logits": (_tensor(records.ATTENTION_MAX_LOGIT, "max", _FAR),),
-    "dead_units": (_tensor("output", "zeros"),),
-    "saturated": (_tensor("output", "abs_mean"),),
-    "exploding_gradient": (_GRADIENT, _GRADIENT_NORM),
-    "update_size": _UPDATE,
+    "dead_units": (
+        _if_said("feeds dead", _together(_OUTPUT_GRAD_ZEROS, _tensor("output", "mean", slot=0))),
+        _tensor("output", "zeros", slot=0),
+    ),
+    "saturated": (_slope,),
+    "exploding_gradient": (_together(_total_gradient, _GRADIENT), _GRADIENT_NORM),
+    "update_size": (_update_ratio, *_UPDATE),
     "activation_growth": (_tensor("output", "rms", _FAR),),
-    "vanishing_gradient": (_GRADIENT,),
-    "underflow": (_all_weights("weight_grad"), _tensor("output_grad", "zeros"), _GRADIENT),
+    "vanishing_gradient": (_gradient_ratio, _GRADIENT),
+    "underflow": (_if_said("float16", _OUTPUT_GRAD_ZEROS), _named_gradient),
     "kl_runaway": (_metrics(_named(roles.update_kl, roles.reference_kl, roles.clip_fraction)),),
     "entropy_collapse": (_metrics(_named(roles.policy_entropy, roles.reward)),),
     "reward_collapse": (_metrics(_measure),),
     "zero_advantage": (_metrics(_named(roles.zero_advantage_fraction, roles.reward)),),
     "no_gradient": (_GRADIENT, _tensor("weight", "rms"), _GRADIENT_NORM, _LOSS),
-    "not_updating": (*_UPDATE, _tensor("weight", "rms")),
+    "not_updating": (
+        _if_said("rounded away", _tensor("update", "zeros")),
+        *(_if_said("is undone", source) for source in _WEIGHT),
+        *_UPDATE,
+        *_WEIGHT,
+    ),
     "loss_spike": (_LOSS_NEARBY,),
     "divergence": (_LOSS,),
     "stall": (_timings("total"),),
-    "memory_growth": (_MEMORY,),
+    "memory_growth": (_if_said("Memory grows", _timings("memory")), _MEMORY),
     "out_of_memory": (_MEMORY,),
     "overfitting": (_metrics(_losses, _named(roles.validation_metric)),),
     "plateau": (_metrics(_measure, _RATE),),
     "straggler": (_timings(),),
-    "data_bound": (_timings("data", "total"),),
-    "slowdown": (_timings("total"),),
+    "data_bound": (_timings("data", "between", "total"),),
+    "slowdown": (_together(_timings("total"), _timings()),),
     records.RECOVERY: (_metrics(_losses, lambda _: [records.RATE_FACTOR], is_near=True),),
 }

@@ -26,7 +26,7 @@ from tensorvitals.rules.engine.loss_trend import STALLED, UNKNOWN
 from tensorvitals.rules.engine.model_info import ModelInfo
 
 # A weight that starts at or near zero is treated as having this typical initial RMS.
-_SMALL_WEIGHT = 0.02
+SMALL_WEIGHT = 0.02
 # Behind a norm, a residual stream can grow a hundredfold in a run that learns well.
 _UNLESS_FALLING = frozenset({UNKNOWN, STALLED})
 
@@ -102,7 +102,9 @@ class ActivationGrowth(LayerRule):
             else "lower the learning rate, add weight decay, or normalise this layer's output.",
         )
         cause = QUERIES_AND_KEYS if is_attention[column] else None
-        return candidate._replace(finding=dataclasses.replace(candidate.finding, cause=cause))
+        slot = output.series[column].slot
+        finding = dataclasses.replace(candidate.finding, cause=cause, slot=slot)
+        return candidate._replace(finding=finding)
 
 
 class UpdateSize(LayerRule):
@@ -120,14 +122,15 @@ class UpdateSize(LayerRule):
     steps: int = 5
 
     def prepare(self) -> None:
-        self._baseline = RecentMinimum(_SMALL_WEIGHT)
+        self._baseline = RecentMinimum(SMALL_WEIGHT)
         self._streaks = StreakCounter(self.steps)
         self._jumps = StreakCounter(1)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         update = block.stats("update")
         size = self._baseline.update(block, block.beside(update, "weight").rms)
-        ratios = update.rms / np.maximum(size, _SMALL_WEIGHT)
+        size = np.maximum(size, SMALL_WEIGHT)
+        ratios = update.rms / size
         is_matrix = block.trait(update, layer_predicates.is_matrix)
         seen = is_matrix & update.present & self.covered(block, update)
         lasting = self._streaks.update(block.steps, ratios > self.ratio, seen)
@@ -137,14 +140,18 @@ class UpdateSize(LayerRule):
             names = hits.names(update)
             worst = int(hits.at(ratios).argmax())
             where = "" if len(names) == is_matrix.sum() > 1 else names[worst]
+            column = hits.columns[worst]
+            in_streak = seen[:, column] & (block.steps >= hits.since[worst])
+            peak = np.nanargmax(np.where(in_streak, ratios[:, column], 0)[: hits.rows[worst] + 1])
             if_huge = UNLESS_IMPROVING if block.progress.is_rl else IF_SLOW
             yield self.candidate(
                 if_huge if hits.at(ratios)[worst] > 3 * self.ratio else IF_STALLED,
                 hits.since.min(),
                 where,
                 f"Updates are too large for {module_label(where)}, from step {hits.since.min()}",
-                f"One step moved {names[worst]} by {hits.at(ratios)[worst]:.2g} times its size "
-                f"(limit {self.ratio:g} for {self.steps} steps, or {10 * self.ratio:g} once). "
+                f"Step {block.steps[peak]} moved {names[worst]} by {ratios[peak, column]:.3g} "
+                f"times its size, taken as an RMS of {size[column]:.4g} (limit {self.ratio:g} for "
+                f"{self.steps} steps, or {10 * self.ratio:g} once). "
                 f"{also_affected(names, names[worst])}",
                 "lower the learning rate tenfold or more, or warm it up.",
             )

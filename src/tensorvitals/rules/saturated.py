@@ -1,14 +1,14 @@
 """Detects sigmoids and tanhs that are saturated, and so pass almost no gradient."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
-from tensorvitals.rules.engine.block import Block, Floats, StatsGrid
+from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.layer_rule import (
     IF_SLOW,
     IF_STALLED,
@@ -48,7 +48,7 @@ class Saturated(LayerRule):
         checked = (role != "") & has_gradient & self.covered(block, output)
         if not checked.any():
             return
-        slopes = _mean_slopes(output, role)
+        slopes = mean_slopes(lambda statistic: getattr(output, statistic), role)
         last_weighted = block.matches(block.stats("weight_grad"), "output")
         is_leaf = block.trait(output, layer_predicates.is_linear)
         positions = layer_predicates.positions(block, output)
@@ -87,14 +87,15 @@ class Saturated(LayerRule):
             )
 
 
-def _mean_slopes(output: StatsGrid, role: np.ndarray) -> Floats:
+def mean_slopes(statistic: Callable[[str], Floats], role: np.ndarray | str) -> Floats:
     """Return mean slopes: exact from a function's output, or estimated from a Gaussian input."""
+    mean, std, rms = map(statistic, ("mean", "std", "rms"))
     steepness = np.where(role == "feeds tanh", math.pi / 4, math.pi / 16)
-    spread = 1 + 2 * steepness * output.std**2
-    estimate = np.exp(-steepness * output.mean**2 / spread) / np.sqrt(spread)
-    is_bounded = (output.max <= 1) & (output.min >= -1)  # an RNN may use ReLU
-    of_tanh = np.where(is_bounded, 1 - output.rms**2, 1)
-    of_sigmoid = 4 * (output.mean - output.rms**2)
+    spread = 1 + 2 * steepness * std**2
+    estimate = np.exp(-steepness * mean**2 / spread) / np.sqrt(spread)
+    is_bounded = (statistic("max") <= 1) & (statistic("min") >= -1)  # an RNN may use ReLU
+    of_tanh = np.where(is_bounded, 1 - rms**2, 1)
+    of_sigmoid = 4 * (mean - rms**2)
     return np.where(role == "tanh", of_tanh, np.where(role == "sigmoid", of_sigmoid, estimate))
 
 
