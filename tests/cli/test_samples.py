@@ -90,3 +90,9 @@ def test_the_worst_of_a_training_epoch_are_shown_whole(cli):
         for step in range(30):
             run.log_samples("train", step=step, loss=[0.0, step], keep=vitals.samples.Worst(20))
     assert cli("samples").startswith("train: 20 samples of steps 10–29")
+    with vitals.start(name="epochs") as run:
+        for step in range(8):
+            run.log_samples("train", step=step, loss=[0.0, 1.0], keep=vitals.samples.Worst(4))
+            if step % 4 == 3:
+                run.end_epoch()
+    assert cli("samples", str(run.path)).startswith("train: 4 samples of steps 4–7")

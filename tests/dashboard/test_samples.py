@@ -154,3 +154,17 @@ def test_the_worst_of_several_steps_open_as_one_set(tmp_path, k, has_epochs, ste
                 run.end_epoch()
     found = first_page(tmp_path)
     assert (found["chosen"]["step"], found["count"]) == (step, k)
+
+
+def test_each_epochs_worst_are_one_choice_and_the_latest_opens(visit, tmp_path):
+    with vitals.start(dir=tmp_path, name="run", system=False) as run:
+        for first, k in ((0, 3), (100, 6)):
+            for step in range(first, first + 3):
+                run.log_samples("val", loss=[0.0, 1.0], step=step, keep=vitals.samples.Worst(k))
+            run.end_epoch()
+    page = visit(tmp_path, view="samples")
+    choice = page.get_by_label("Step", exact=True)
+    expect(choice.locator("option")).to_have_text(["100-102", "0-2", "all"])
+    expect(page.locator(".gallery > *")).to_have_count(6)
+    choice.select_option("0-2")
+    expect(page.locator(".gallery > *")).to_have_count(3)

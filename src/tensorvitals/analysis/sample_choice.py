@@ -1,5 +1,7 @@
 """Chooses the default steps and fields for showing logged samples, and formats their values."""
 
+import bisect
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -88,15 +90,23 @@ def steps_of(samples: Samples) -> list[int]:
     return list(np.unique(samples.column("step")).tolist()) if len(samples) else []
 
 
-def spans_steps(reader: RunSource, name: str, samples: Samples) -> bool:
-    """Return whether a set is spread over its steps, so that the last alone says little.
+def kept_sets(reader: RunSource, name: str, samples: Samples) -> list[list[int]]:
+    """Return the steps of each set of samples that belong together, the latest last.
 
-    That is the case for the worst samples of a training epoch.
+    A set is usually one step. The worst samples of a training epoch are spread over its steps.
     """
+    steps = steps_of(samples)
     if any(event["name"] == name for event in reader.events(WORST_OF_STEPS)):
-        return True
-    if not len(samples):
-        return True
+        # A resume also starts a new choice.
+        starts = [attempt.first_step for attempt in reader.attempts()]
+        starts = sorted(starts + [epoch.step + 1 for epoch in reader.epochs()])
+        sets = itertools.groupby(steps, lambda step: bisect.bisect_right(starts, step))
+        return [list(members) for _, members in sets]
+    return [steps] if steps and _is_spread(samples) else [[step] for step in steps]
+
+
+def _is_spread(samples: Samples) -> bool:
+    """Return whether each step has so few samples that the last alone says little."""
     counts = np.unique(samples.column("step"), return_counts=True)[1]
     is_uneven = len(set(counts[:-1])) > 1
     return (len(counts) > _FEW or is_uneven) and len(samples) < _FEW * len(counts)

@@ -24,8 +24,8 @@ def samples(
     steps: Annotated[
         str | None,
         typer.Option(
-            help="Steps such as 500, 0-99 or all. By default the last step with samples, or all "
-            "steps if the worst were chosen over several, or each has only a few."
+            help="Steps such as 500, 0-99 or all. By default the last step with samples, the "
+            "last epoch if the worst were chosen over one, or all steps if each has only a few."
         ),
     ] = None,
     where: Annotated[
@@ -98,7 +98,7 @@ def _open(
 ) -> tuple[dict[str, Any], "Samples"]:
     from tensorvitals.analysis.open_path import open_reader
     from tensorvitals.analysis.recording import Recording
-    from tensorvitals.analysis.sample_choice import NONE_LOGGED, spans_steps, steps_of
+    from tensorvitals.analysis.sample_choice import NONE_LOGGED, kept_sets, steps_of
     from tensorvitals.samples import manifest, reading
 
     if (path / manifest.NAME).is_file():
@@ -113,20 +113,22 @@ def _open(
     name = names[0] if name is None else name
     chosen = recording.samples(name)
     logged = steps_of(chosen)
-    usual = "all" if filters_steps or spans_steps(reader, name, chosen) else None
-    shown = _steps_among(logged, steps or usual)
+    if steps or filters_steps or not logged:
+        shown = _steps_among(logged, steps or "all")
+    else:
+        shown = kept_sets(reader, name, chosen)[-1]
     if shown != logged:
         chosen = chosen.where(("step", "in", shown))
     return {"name": name, "names": names, "steps": shown, "steps_logged": len(logged)}, chosen
 
 
-def _steps_among(logged: list[int], steps: str | None) -> list[int]:
+def _steps_among(logged: list[int], steps: str) -> list[int]:
     import numpy as np
 
     from tensorvitals.analysis.selection import parse_steps
 
-    if steps is None or steps == "all" or not logged:
-        return logged if steps else logged[-1:]
+    if steps == "all" or not logged:
+        return logged
     each = np.array(logged)
     if not (shown := list(each[parse_steps(steps).touch(each, each)].tolist())):
         raise UsageError(

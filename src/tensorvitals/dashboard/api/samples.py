@@ -38,8 +38,7 @@ class _OpenedSamples:
     """A sample store and what is known of it as a whole, cached between pages."""
 
     samples: Samples
-    steps: list[int]
-    spans_steps: bool
+    sets: dict[str, list[int]]  # the steps of each choice, the default first
     fields: sample_choice.FieldRoles
 
 
@@ -72,13 +71,12 @@ def _choose(request: ApiRequest) -> tuple[Samples, dict[str, Any]]:
     stamp, opened = _OPENED.stamped(request, request.text("name"), lambda: _open(request))
     samples = opened.samples
     fields = opened.fields
-    steps = [str(step) for step in opened.steps[::-1]]
-    shows_all = not steps or opened.spans_steps
-    step = _among(request, "step", ["all", *steps], "all" if shows_all else steps[0])
+    steps = list(opened.sets)
+    step = _among(request, "step", ["all", *steps], steps[0] if steps else "all")
     by = _among(request, "by", ["", *fields.categories], fields.label or "")
     sort = _among(request, "sort", ["", *fields.numbers], fields.loss or "")
     if step != "all" and len(steps) > 1:
-        samples = samples.where(("step", "==", int(step)))
+        samples = samples.where(("step", "in", opened.sets[step]))
     # As JSON, a value has one spelling in a URL, whatever its type.
     counts = samples.categories(by) if by else {}
     values = {json.dumps(value): value for value in counts}
@@ -106,9 +104,12 @@ def _choose(request: ApiRequest) -> tuple[Samples, dict[str, Any]]:
 def _open(request: ApiRequest) -> _OpenedSamples:
     name = request.text("name")
     samples = request.reader().samples(name)
-    spans_steps = sample_choice.spans_steps(request.reader(), name, samples)
-    fields = sample_choice.guess_fields(samples)
-    return _OpenedSamples(samples, sample_choice.steps_of(samples), spans_steps, fields)
+    sets = sample_choice.kept_sets(request.reader(), name, samples)
+    if len(sets) == 1 and len(sets[0]) > 1:
+        choices = {"all": sets[0]} | {str(step): [step] for step in sets[0][::-1]}
+    else:
+        choices = {f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]): s for s in sets[::-1]}
+    return _OpenedSamples(samples, choices, sample_choice.guess_fields(samples))
 
 
 def _among(request: ApiRequest, key: str, choices: list[str], default: str) -> str:
