@@ -11,6 +11,14 @@ const MARGIN = { left: 44, top: 4, right: 10, bottom: 34 };
 const POOLED_HEIGHT = 28;
 const DECADES = 3; // of movement, from the palest cell to the strongest
 const MOST_TICKS = 8;
+const VERDICTS = { allowed: "", leak: " It must not.", exempt: " It has no target, so it may." };
+const KEY = {
+  allowed: "moves",
+  forbidden: "must not",
+  leak: "leak",
+  exempt: "sees the future, but has no target",
+  unmeasured: "not measured",
+};
 /** @type {Record<string, number[]>} */
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
@@ -29,6 +37,12 @@ export function leakMap(map) {
   const movementAt = ({ row, column }) => moved[column]?.[row] ?? null;
   /** @param {Cell} cell */
   const isForbidden = ({ row, column }) => forbidden[column]?.[row] === "1";
+  const isJudged = Array.from({ length: rows }, (_, row) => forbidden.some((f) => f[row] === "1"));
+  /** An output with no target may see the future, as in a prefix LM. @param {Cell} cell */
+  const isExempt = ({ row, column }) =>
+    map.kind === "future_leak" && !isPooled && row < column && !isJudged[row];
+  /** @param {Cell} cell */
+  const shade = (cell) => (isForbidden(cell) ? "leak" : isExempt(cell) ? "exempt" : "allowed");
   /** @param {Cell} cell */
   const size = (cell) => Number(movementAt(cell));
   /** @param {Cell} cell */
@@ -49,7 +63,7 @@ export function leakMap(map) {
   /** A leak is never pale, however small. @param {Cell} cell */
   const opacity = (cell) => {
     const strength = Math.max(1 + Math.log10(size(cell) / largest) / DECADES, 0);
-    const least = isForbidden(cell) ? 0.7 : 0.08;
+    const least = { leak: 0.7, exempt: 0.6, allowed: 0.08 }[shade(cell)];
     return least + (1 - least) * strength;
   };
 
@@ -72,8 +86,8 @@ export function leakMap(map) {
       ? `moves ${output} by ${format.number(size(cursor), 2)}`
       : `does not move ${output}`;
     const text = `Changing ${group(cursor.column)} ${effect}.`;
-    const isLeak = isForbidden(cursor) && size(cursor) > 0;
-    fill(readout, movementAt(cursor) === null ? "Not measured." : text, isLeak && " It must not.");
+    const verdict = size(cursor) > 0 && VERDICTS[shade(cursor)];
+    fill(readout, movementAt(cursor) === null ? "Not measured." : text, verdict);
   }
   show(worst);
 
@@ -105,7 +119,7 @@ export function leakMap(map) {
     region("unmeasured", unmeasured),
     moving.map((cell) =>
       svg("rect", {
-        class: isForbidden(cell) ? "leak" : "allowed",
+        class: shade(cell),
         "fill-opacity": opacity(cell).toFixed(2),
         ...box(cell),
       }),
@@ -120,9 +134,9 @@ export function leakMap(map) {
     ring,
     area,
   );
-  const key = { allowed: "moves", forbidden: "must not", leak: "leak", unmeasured: "not measured" };
-  const legend = Object.entries(key)
+  const legend = Object.entries(KEY)
     .filter(([name]) => name !== "unmeasured" || unmeasured.length)
+    .filter(([name]) => name !== "exempt" || moving.some(isExempt))
     .map(([name, text]) => h("span", {}, h("i", { class: name }), text));
   return h(
     "figure",

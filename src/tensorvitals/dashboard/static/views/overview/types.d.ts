@@ -81,6 +81,7 @@ export interface Evidence {
 
 // These two are facts: see docs/format.md.
 export interface LeakMap {
+  kind: string;
   reason?: string;
   unit: string;
   edges: number[];
