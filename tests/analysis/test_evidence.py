@@ -66,7 +66,7 @@ def test_every_kind_has_its_evidence_decided():
         ("memory_growth", {}, [2000]),
         ("slowdown", {"phase": "input"}, [DATA + 3, DATA]),
         ("exploding_gradient", {"where": "b"}, [90, 90]),  # of all weights, and its own
-        ("underflow", {"message": "In b.weight their RMS is 1e-9"}, [90]),
+        ("underflow", {"where": "b.weight"}, [90]),
         ("embedding_collapse", {"where": "head"}, [23, 26]),
         ("bad_schedule", {}, [130]),
         ("overfitting", {}, [100, 110]),
@@ -75,7 +75,7 @@ def test_every_kind_has_its_evidence_decided():
         ("kl_runaway", {"message": "It is clip_fraction."}, [160, 140]),
         ("entropy_collapse", {}, [150]),
         ("attention_logits", {"where": "attn", "slot": 1}, [40]),
-        ("input_scale", {"message": "Input 2 of the model is blank"}, [15, 15, 15]),
+        ("input_scale", {"slot": 2}, [15, 15, 15]),
         ("dead_units", {"where": "b"}, []),  # its output was not recorded
         ("a_rule_of_the_user", {}, []),
         ("tensor_too_large", {"where": "b.weight", "signal": "update"}, [80]),

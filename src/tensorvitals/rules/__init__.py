@@ -5,7 +5,7 @@ To add a built-in rule, write one file in this package and list its class in `BU
 tests/rules/test_registration.py names any list that was forgotten.
 
 Two more tables are optional. `_EFFECTS` (engine/root_cause.py) lists the kinds that a kind
-explains, and analysis/evidence.py chooses the statistic that is plotted beside a finding.
+explains, and `SOURCES` (analysis/evidence/by_kind.py) chooses what is plotted beside a finding.
 """
 
 from collections.abc import Iterable, Mapping

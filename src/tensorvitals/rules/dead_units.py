@@ -1,5 +1,6 @@
 """Detects layers that output only zeros: dead ReLUs, and spiking neurons that do not fire."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
+FEEDS_DEAD_UNITS = "feeds_dead_units"  # the `cause` if `where` is the layer before the dead units
 _SILENT = 0.999  # fraction of zeros
 _NEARLY_SILENT = 0.99  # for a ReLU; spikes are often this sparse
 _NEGLIGIBLE = 1e-6  # of the largest gradient
@@ -88,7 +90,8 @@ class DeadUnits(LayerRule):
             evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
             evidence += "gradient came back through the function that follows"
             found = self._describe(output, hits, -1, True, "feeds dead units", evidence)
-            yield _unless_rl_improves(block, found)
+            finding = dataclasses.replace(found.finding, cause=FEEDS_DEAD_UNITS)
+            yield _unless_rl_improves(block, found._replace(finding=finding))
 
     def _dead_fractions(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
         self._dead_fraction = pad_columns(self._dead_fraction, len(output.series))

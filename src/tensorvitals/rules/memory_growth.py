@@ -13,6 +13,10 @@ from tensorvitals.rules.engine.block import Block
 from tensorvitals.rules.engine.rule import Rule
 from tensorvitals.rules.memory_messages import KEPT_GRAPHS_ADVICE, MemoryLimit, tightest_limit
 
+# Values of a finding's `cause`: which memory grows.
+HOST_MEMORY = "host_memory"
+DEVICE_MEMORY = "device_memory"
+
 _WARM_UP = 10  # steps
 _MAX_READINGS = 1024
 _WINDOWS = 6
@@ -136,7 +140,13 @@ class MemoryGrowth(Rule):
                 self._reported = None
                 self._next_level = 2 * growth.now
                 message = f"{finding.message}\nIt had levelled off by step {block.last}."
-                yield self.finding(severity="note", step=finding.step, where="", message=message)
+                yield self.finding(
+                    severity="note",
+                    step=finding.step,
+                    where="",
+                    cause=finding.cause,
+                    message=message,
+                )
         elif block.is_last and not self._next_level and (graphs := self._leaked_graphs(block)):
             # A heap with room to spare hides the growth for a while.
             yield self.finding(
@@ -169,6 +179,7 @@ class MemoryGrowth(Rule):
                 severity="warning" if is_alarm else "note",
                 step=block.last,  # not its first step, or it would outrank all later findings
                 where="",
+                cause=DEVICE_MEMORY if column == "device_memory" else HOST_MEMORY,
                 message=_message(column, growth, limit, graphs),
                 advice=KEPT_GRAPHS_ADVICE
                 if graphs

@@ -1,5 +1,6 @@
 """Detects weights, and copies of them, that should change and do not."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,6 +24,10 @@ from tensorvitals.rules.engine.layer_rule import (
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.restored_weights import RestoredWeights, UndoneUpdates
 from tensorvitals.rules.weight_copies import copy_faults
+
+# Values of a finding's `cause`.
+ROUNDED_AWAY = "rounded_away"
+UNDONE = "undone"
 
 
 class NotUpdating(LayerRule):
@@ -137,6 +142,7 @@ class NotUpdating(LayerRule):
             # Adaptation to each test sample, and a search that rejects steps, use each update once.
             severity="note" if undone.were_used else "warning",
             step=undone.since,
+            cause=UNDONE,
             where="",
             message=f"Every update is undone before the next step, from step {undone.since}\n"
             f"In {undone.steps:,} recorded steps the optimizer changed the weights, and each "
@@ -164,7 +170,7 @@ class NotUpdating(LayerRule):
         names = hits.names(update)
         worst = int(lost.argmax())
         where = names[worst]
-        return self.candidate(
+        candidate = self.candidate(
             ALWAYS,
             hits.since[worst],
             where,
@@ -175,6 +181,8 @@ class NotUpdating(LayerRule):
             "keep the weights in float32 and use autocast, or use an optimizer with float32 "
             "master weights or stochastic rounding.",
         )
+        finding = dataclasses.replace(candidate.finding, cause=ROUNDED_AWAY)
+        return candidate._replace(finding=finding)
 
     def _not_copied_back(self, block: Block) -> Iterator[Candidate]:
         weight = block.stats("weight")

@@ -43,7 +43,7 @@ class Saturated(LayerRule):
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
-        role = block.trait(output, _role, str)
+        role = block.trait(output, role_of, str)
         has_gradient = block.matches(output, "output_grad") >= 0
         checked = (role != "") & has_gradient & self.covered(block, output)
         if not checked.any():
@@ -99,7 +99,8 @@ def mean_slopes(statistic: Callable[[str], Floats], role: np.ndarray | str) -> F
     return np.where(role == "tanh", of_tanh, np.where(role == "sigmoid", of_sigmoid, estimate))
 
 
-def _role(model: ModelInfo, series: SeriesKey) -> str:
+def role_of(model: ModelInfo, series: SeriesKey) -> str:
+    """Return an output's role: "tanh", "sigmoid", "feeds tanh", "feeds sigmoid", or "" for none."""
     if series.slot:
         return ""
     kind = model.types.get(series.name, "")

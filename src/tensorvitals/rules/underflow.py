@@ -1,5 +1,6 @@
 """Detects gradients that are below float16's range, or below the optimizer's epsilon."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -19,6 +20,7 @@ from tensorvitals.rules.engine.layer_rule import (
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
 
+BELOW_FLOAT16 = "below_float16"  # a `cause`; gradients below the optimizer's eps have none
 # 16 times float16's smallest value. If the nonzero values are this small, the zeros underflowed.
 _NEAR_THE_FLOOR = 2.0**-20
 
@@ -58,7 +60,7 @@ class Underflow(LayerRule):
             names = hits.names(gradient)
             # Columns are in backward order, so the first is where the underflow begins.
             first = next((i for i, name in enumerate(names) if name), 0)
-            yield self.candidate(
+            candidate = self.candidate(
                 UNLESS_CONVERGED,
                 hits.since.min(),
                 names[first],
@@ -69,10 +71,12 @@ class Underflow(LayerRule):
                 f"above 6e-08, the least that float16 holds. {also_affected(names, names[first])}",
                 "use torch.amp.GradScaler, or bfloat16.",
             )
+            finding = dataclasses.replace(candidate.finding, cause=BELOW_FLOAT16)
+            yield candidate._replace(finding=finding)
 
     def _below_eps(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
-        eps = block.trait(gradient, _eps_of_matrix, float)
+        eps = block.trait(gradient, eps_of_matrix, float)
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
         size = gradient.rms / np.sqrt(1 - gradient.zero_fraction)
         is_below = seen & (size < eps)
@@ -102,7 +106,8 @@ def _gives_float16(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and series.name in model.half_outputs
 
 
-def _eps_of_matrix(model: ModelInfo, series: SeriesKey) -> float:
+def eps_of_matrix(model: ModelInfo, series: SeriesKey) -> float:
+    """Return the eps of a weight matrix's optimizer, or NaN if there is none."""
     if not layer_predicates.is_matrix(model, series):
         return math.nan
     return model.parameters[series.name].eps or math.nan
