@@ -596,3 +596,107 @@ def positions_are_made_in_bfloat16():
         return x + 0.01 * (positions[:, None] * torch.logspace(0, -2, WIDTH)).sin()
 
     return next_token(Mix(mix), torch.bfloat16)
+
+
+def mixes_rows(mix):
+    """Return a causal model that mixes the rows of a batch in training, at each position."""
+
+    def forward(m, x, _):
+        return attend(mix(x) if m.training else x, is_causal=True)
+
+    return next_token(Mix(forward))
+
+
+@case()
+def embeddings_get_mixup():
+    return mixes_rows(lambda x: 0.7 * x + 0.3 * x[torch.randperm(len(x))])
+
+
+@case()
+def each_position_is_centred_over_the_batch():
+    return mixes_rows(lambda x: x - x.mean(0))
+
+
+@case("future_leak", "mix", "mean")
+def centred_over_the_batch_and_the_positions():
+    return mixes_rows(lambda x: x - x.mean((0, 1)))
+
+
+@case("sample_leak", "mix", "softmax")
+def gate_of_a_causal_model_is_normalised_over_the_batch():
+    def mix(m, x, _):
+        weights = m.gate(x).softmax(0)
+        return 5 * x * weights
+
+    return next_token(Mix(mix, gate=nn.Linear(WIDTH, 1)))
+
+
+def tied_head(**options):
+    def forward(m, ids):
+        x = 0.3 * m.embed(ids)
+        return F.linear(x + attend(m.project(x), **options), m.embed.weight)
+
+    layers = {"embed": nn.Embedding(WORDS, WIDTH), "project": nn.Linear(WIDTH, WIDTH)}
+    return language_model(Mix(forward, **layers))
+
+
+@case("future_leak", "", "scaled_dot")
+def no_mask_between_the_last_layer_and_a_tied_head():
+    return tied_head()
+
+
+@case()
+def mask_between_the_last_layer_and_a_tied_head():
+    return tied_head(is_causal=True)
+
+
+def pointer(is_causal):
+    def forward(m, ids):
+        x = 0.3 * m.embed(ids)
+        ones = F.one_hot(ids, WORDS).float()
+        copied = F.scaled_dot_product_attention(m.query(x), x, ones, is_causal=is_causal)
+        return m.head(x) + copied
+
+    return language_model(Mix(forward, **text_layers(query=nn.Linear(WIDTH, WIDTH))))
+
+
+@case("future_leak", "")
+def pointer_copies_from_any_position():
+    return pointer(is_causal=False)
+
+
+@case()
+def pointer_copies_from_earlier_positions():
+    return pointer(is_causal=True)
+
+
+def pools_scores(dim):
+    def forward(m, ids):
+        x = m.embed(ids)
+        weights = m.weigh(x).softmax(dim)
+        return (m.head(x) * weights).sum(1)
+
+    model = Mix(forward, **text_layers(weigh=nn.Linear(WIDTH, 1)))
+    return model, lambda rng: entropy(model(words(rng)), words(rng, ROWS))
+
+
+@case("sample_leak", "", "softmax")
+def scores_are_pooled_with_weights_over_the_batch():
+    return pools_scores(0)
+
+
+@case()
+def scores_are_pooled_with_weights_over_the_positions():
+    return pools_scores(1)
+
+
+@case()
+def model_returns_each_tokens_loss_under_a_tied_head():
+    """The loss at a position depends on the next token, which is no leak."""
+
+    def forward(m, ids):
+        logits = F.linear(attend(m.project(0.3 * m.embed(ids)), is_causal=True), m.embed.weight)
+        return F.cross_entropy(logits.mT, ids.roll(-1, 1), reduction="none")
+
+    model = Mix(forward, embed=nn.Embedding(WORDS, WIDTH), project=nn.Linear(WIDTH, WIDTH))
+    return model, lambda rng: model(words(rng))[:, :-1].mean()

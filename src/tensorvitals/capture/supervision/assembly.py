@@ -120,6 +120,7 @@ def _from_grid(grid: _Grid, calls: list[InspectedCall]) -> Supervision:
         classes=origins.classes,
         is_sequence_first=fit is not None and fit.is_transposed,
         is_head_frozen=grid.term.head.is_frozen,
+        is_head_summed=origins.is_sum,
     )
 
 

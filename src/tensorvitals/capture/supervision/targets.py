@@ -30,6 +30,7 @@ class Supervision:
         classes: The number of classes, if known.
         is_sequence_first: Whether the model's own tensors are (positions, rows).
         is_head_frozen: Whether the head has no trained parameter.
+        is_head_summed: Whether a trained term is added to the head's product, as a pointer's is.
         is_paired: False if `targets` are the call's labels, which the loss may have shifted again.
     """
 
@@ -45,4 +46,5 @@ class Supervision:
     classes: int | None = None
     is_sequence_first: bool = False
     is_head_frozen: bool = False
+    is_head_summed: bool = False
     is_paired: bool = True

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorvitals.core.utils.formatting import code_at
+from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.audit.trial import (
     Event,
     NotApplicableError,
@@ -105,6 +106,11 @@ class Region:
             kept[1] = kept[1] & kept[1].T
         return (tensor, kept) if kept or self.has_pooled else None
 
+    def masked(self, tensor: Tensor) -> Tensor:
+        """Return the arranged tensor, with zeros where it may move."""
+        tensor, kept = self.arrange(tensor) or (tensor, {})
+        return tensor.where(mask_of(tensor, kept), 0)
+
     def select(self, tensor: Tensor, is_view: bool) -> Tensor | None:
         """Return a sample of the kept values, with every position of the first such dimension."""
         if (arranged := self.arrange(tensor)) is None:
@@ -178,6 +184,20 @@ def first_layer_in(region: Region, result: Result) -> int:
     raise NotApplicableError("the model's last layers have no output for each sample or position")
 
 
+def prediction_in(region: Region, result: Result, batch: Samples) -> tuple[int | None, int]:
+    """Return the `layer` and `slot` of the tensor that is nearest to what the loss reads.
+
+    That is a layer's output, unless the model's own code makes the logits that it returns. Other
+    outputs may depend on the labels, or on the other samples, as a contrastive loss does.
+    """
+    slots = [slot for slot in result.logit_slots if slot in batch.call.gradients]
+    is_summed = batch.supervision is not None and batch.supervision.is_head_summed
+    lacks_head = not result.head_calls or (result.head_calls == 1 and is_summed)
+    if len(slots) == 1 and lacks_head and region.arrange(result.outputs[slots[0]]):
+        return None, slots[0]
+    return first_layer_in(region, result), 0
+
+
 def watched(result: Result, layer: int | None, slot: int) -> Tensor:
     """Return `result.layers[layer]`, or else `result.outputs[slot]`."""
     tensors, index = (result.outputs, slot) if layer is None else (result.layers, layer)
@@ -204,24 +224,19 @@ def find_leak(
     if not region.has_pooled and torch.equal(before, after):
         raise NotApplicableError("the output does not depend on the changed input yet")
     _, kept = region.arrange(before) or (before, {})
-
-    def kept_of(tensor: Tensor) -> Tensor:
-        tensor, _ = region.arrange(tensor) or (tensor, {})
-        return tensor.where(mask_of(tensor, kept), 0)
-
-    before = kept_of(before)
-    after = kept_of(after)
+    before = region.masked(before)
+    after = region.masked(after)
     if (movement := relative_change(before, after)) < LEAST_MOVEMENT:
         return None
     trial.deadline.has_grace |= movement > JUMP * rounding(baseline)
     again = trial.run(Variant(mode=changed.mode), region.select)
-    if movement < JUMP * relative_change(before, kept_of(watched(again, layer, slot))):
+    if movement < JUMP * relative_change(before, region.masked(watched(again, layer, slot))):
         raise NotApplicableError("two identical calls give different outputs")
     cause = first_difference(again, trial.run(changed, region.select))
     if cause and cause.mechanism == "routing":
         # What still moves under the same choices is not the router's doing.
         same_routes = trial.run(replace(changed, choices=again.choices), region.select)
-        rerouted = kept_of(watched(same_routes, layer, slot))
+        rerouted = region.masked(watched(same_routes, layer, slot))
         if relative_change(before, rerouted) > rounding(baseline):
             other = first_difference(again, same_routes, may_route=False)
             cause, after = (other, rerouted) if other else (cause, after)
@@ -234,6 +249,13 @@ def find_leak(
     index = torch.unravel_index(difference.argmax(), difference.shape)
     position = next((int(index[dim]) for dim in sorted(kept) if dim), None)
     return Leak(float(difference.max()), int(index[0]), position, cause, layer, slot, seconds)
+
+
+def repeats(trial: Trial, leak: Leak, changed: Variant, region: Region) -> bool:
+    """Return whether another change also moves the leak's output beyond rounding, in one run."""
+    baseline = trial.baseline(changed)
+    before, after = (watched(one, leak.layer, leak.slot) for one in (baseline, trial.run(changed)))
+    return relative_change(region.masked(before), region.masked(after)) > JUMP * rounding(baseline)
 
 
 def locate(

@@ -9,7 +9,7 @@ from torch import Tensor
 from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, prediction_in, repeats
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import Mode, NotApplicableError, Outcome, Trial, Variant
@@ -48,9 +48,17 @@ def check_future(
     is_target = supervised.roll(prediction.offset, 1) & (places >= prediction.offset)
     can_cut = is_target.roll(-prediction.offset, 1)
     cuts = torch.tensor([_cut(row, _CUTS[i % len(_CUTS)]) for i, row in enumerate(can_cut)])
-    # Only targets are changed: other ids may be placeholders, whose count must stay the same.
-    is_changed = is_target & (places >= cuts[:, None] + prediction.offset)
-    keep = supervised & (places <= cuts[:, None])
+
+    def split(cuts: Tensor) -> tuple[Tensor, Region]:
+        """Return the positions to change, and those to compare, for one cut or one in each row."""
+        keep = supervised & (places <= cuts[..., None])
+        region = Region(
+            keep, prediction.start, prediction.positions, is_sequence_first=samples.row_dim == 1
+        )
+        # Only targets are changed: other ids may be placeholders, whose count must stay the same.
+        return is_target & (places >= cuts[..., None] + prediction.offset), region
+
+    is_changed, region = split(cuts)
     if not is_changed.any():
         raise NotApplicableError("no position of the batch is trained to predict a later one")
     sequence = prediction.sequence
@@ -66,16 +74,21 @@ def check_future(
             return Variant(embedded=(sequence, with_other(chosen)), mode=mode)
         return Variant(samples.replacing(prediction.argument, with_other(chosen)), mode=mode)
 
-    region = Region(
-        keep, prediction.start, prediction.positions, is_sequence_first=samples.row_dim == 1
-    )
-    leak = _leak_in_every_call(trial, change(is_changed), region)
+    leak = _leak_in_every_call(trial, batch, change(is_changed), region)
+    if leak is not None and (cuts != cuts[leak.row]).any():
+        # A model that mixes rows, as in mixup, shows one row's change before another's cut.
+        in_all_rows, before_cut = split(cuts[leak.row])
+        if not repeats(trial, leak, change(in_all_rows), before_cut):
+            for cut in cuts[cuts >= 0].unique():
+                is_changed, region = split(cut)
+                if leak := _leak_in_every_call(trial, batch, change(is_changed), region):
+                    break
     is_text = not sequence.is_floating_point()
     units, outputs = ("tokens", "logits") if is_text else ("time steps", "output")
     if leak is None:
         return Outcome(f"changing later {units} did not move the {outputs} at earlier positions")
     position = (leak.position or 0) - prediction.start
-    span = is_changed[leak.row].nonzero()
+    span = (is_changed[leak.row] if is_changed[leak.row].any() else is_changed.any(0)).nonzero()
     evidence = (
         f"Changing {units} {int(span.min())}-{int(span.max())} moved the {outputs} at position "
         f"{position} by {leak.moved:.2g}."
@@ -83,7 +96,7 @@ def check_future(
     mechanism = leak.cause.mechanism if leak.cause else None
     is_certain = mechanism is not None and mechanism not in _OFTEN_INTENDED
     problem = mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other"
-    if is_certain and _is_autoencoder(trial, sequence, with_other(is_changed), region):
+    if is_certain and _is_autoencoder(trial, batch, sequence, with_other(is_changed), region):
         problem = "encoder"
         is_certain = False
     deviation = Deviation(
@@ -109,12 +122,14 @@ def sees_future_in_eval(trial: Trial) -> bool:
     return False
 
 
-def _leak_in_every_call(trial: Trial, variant: Variant, region: Region) -> Leak | None:
+def _leak_in_every_call(
+    trial: Trial, batch: Samples, variant: Variant, region: Region
+) -> Leak | None:
     """A head may also be called for another task, such as predicting the previous token."""
     baseline = trial.baseline(variant)
-    first = first_layer_in(region, baseline)
-    leak = find_leak(trial, variant, region, first)
-    for layer in range(first + 1, baseline.head_calls) if leak else ():
+    first, slot = prediction_in(region, baseline, batch)
+    leak = find_leak(trial, variant, region, first, slot)
+    for layer in range((first or 0) + 1, baseline.head_calls) if leak else ():
         with contextlib.suppress(NotApplicableError):
             has_region = region.arrange(baseline.layers[layer]) is not None
             if has_region and find_leak(trial, variant, region, layer) is None:
@@ -122,7 +137,9 @@ def _leak_in_every_call(trial: Trial, variant: Variant, region: Region) -> Leak 
     return leak
 
 
-def _is_autoencoder(trial: Trial, sequence: Tensor, changed: Tensor, region: Region) -> bool:
+def _is_autoencoder(
+    trial: Trial, batch: Samples, sequence: Tensor, changed: Tensor, region: Region
+) -> bool:
     """Return whether the model samples a code for each row, or decodes causally after encoding."""
     baseline = trial.baseline(Variant())
     if any(event.op in _NORMAL_DRAWS and event.is_vectors for event in baseline.events):
@@ -138,7 +155,7 @@ def _is_autoencoder(trial: Trial, sequence: Tensor, changed: Tensor, region: Reg
     index, length = lookups[-1]
     decoded = Variant(embedded=(sequence[:, :length], changed[:, :length]), first_lookup=index)
     with contextlib.suppress(NotApplicableError):
-        return _leak_in_every_call(trial, decoded, region) is None
+        return _leak_in_every_call(trial, batch, decoded, region) is None
     return False
 
 

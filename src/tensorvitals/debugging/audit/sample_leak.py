@@ -7,7 +7,14 @@ from torch import Tensor
 
 from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Cause, Region, find_leak, first_layer_in
+from tensorvitals.debugging.audit.compare import (
+    Cause,
+    Leak,
+    Region,
+    find_leak,
+    prediction_in,
+    watched,
+)
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
@@ -44,11 +51,10 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
 
     variant = change(rows == 0)
     region = Region(rows > 0)
-    layer = first_layer_in(region, trial.baseline(variant))
-    leak = find_leak(trial, variant, region, layer)
+    leak = find_leak(trial, variant, region, *prediction_in(region, trial.baseline(variant), batch))
     if leak is None:
         return Outcome("replacing one row of the batch did not move the outputs of the others")
-    if not _are_rows_samples(trial, batch, layer):
+    if not _are_rows_samples(trial, batch, leak):
         raise NotApplicableError("the rows affect each other, and may be the parts of one sample")
     evidence = f"In eval mode, replacing one row moved another's output by {leak.moved:.2g}."
     leak_map = LeakMap(trial, leak, region, torch.zeros_like(rows), change, torch.logical_not)
@@ -62,7 +68,7 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
     return _outcome("rows", evidence, leak_map, is_certain)
 
 
-def check_documents(trial: Trial) -> Outcome:
+def check_documents(trial: Trial, batch: Samples) -> Outcome:
     """Change the first of the documents that are packed into each row."""
     samples = trial.samples
     tokens = samples.roles.tokens
@@ -90,7 +96,7 @@ def check_documents(trial: Trial) -> Outcome:
         return Variant(embedded=(ids, changed), mode="fixed_norms")
 
     variant = change(is_changed)
-    leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
+    leak = find_leak(trial, variant, region, *prediction_in(region, trial.baseline(variant), batch))
     if leak is None:
         return Outcome("changing one packed document did not move the outputs of the later ones")
     span = is_changed[leak.row].nonzero()
@@ -139,12 +145,12 @@ def _marks_rows(real: Tensor | None) -> bool:
     return real is not None and bool(((real[1:] != real[:-1]).sum(0) > 1).any())
 
 
-def _are_rows_samples(trial: Trial, batch: Samples, layer: int) -> bool:
+def _are_rows_samples(trial: Trial, batch: Samples, leak: Leak) -> bool:
     """Return whether the run shows that rows are not time steps, or the nodes of a graph."""
     samples = trial.samples
     assert samples.main is not None
     main = samples.by_row(samples.main)
-    output = trial.baseline(Variant(mode="eval")).layers[layer]
+    output = watched(trial.baseline(Variant(mode="eval")), leak.layer, leak.slot)
     supervision = samples.supervision
     is_causal = samples.has_token_targets and bool(supervision and supervision.offset)
     has_sequences = is_causal or (_marks_rows(batch.roles.real) and not samples.row_dim)
@@ -162,12 +168,10 @@ def _are_rows_samples(trial: Trial, batch: Samples, layer: int) -> bool:
         return False  # edges, or the state of a recurrence
     fewer = samples.take(torch.arange(samples.rows - 1))
     try:
-        layers = trial.on(fewer).baseline(Variant(mode="eval")).layers
-    except ModelError:
+        smaller = watched(trial.on(fewer).baseline(Variant(mode="eval")), leak.layer, leak.slot)
+    except (ModelError, NotApplicableError):
         return False
-    return layer < len(layers) and layers[layer].numel() * samples.rows == (
-        output.numel() * fewer.rows
-    )
+    return smaller.numel() * samples.rows == output.numel() * fewer.rows
 
 
 def _documents(trial: Trial, shape: torch.Size) -> Tensor | None:

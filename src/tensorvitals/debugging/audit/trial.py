@@ -130,6 +130,7 @@ class Result:
 
     Attributes:
         outputs: The tensors that the call returned.
+        logit_slots: Which of `outputs` have a score for each class of the loss.
         layers: The first few outputs of the supervised head, and then those of the last layers
             that have weights, the latest first.
         head_calls: How many of `layers` are the head's.
@@ -141,6 +142,7 @@ class Result:
     """
 
     outputs: list[Tensor] = field(default_factory=list)
+    logit_slots: list[int] = field(default_factory=list)
     layers: list[Tensor] = field(default_factory=list)
     head_calls: int = 0
     events: list[Event] = field(default_factory=list)
@@ -241,6 +243,7 @@ class _Tracer(OpTracer):
         self._variant = variant
         self._select = select
         self._head = samples.supervision.head if samples.supervision else None
+        self._classes = samples.supervision.classes if samples.supervision else None
         self._sizes = set(samples.main.tensor.shape) if samples.main else set()
         self._token_shape = samples.roles.tokens.tensor.shape if samples.roles.tokens else None
         self._result = Result()
@@ -250,7 +253,10 @@ class _Tracer(OpTracer):
 
     def finish(self, output: Any) -> Result:
         result = self._result
-        result.outputs = [self._narrowed(tensor) for tensor in tensor_leaves(output)]
+        for slot, tensor in enumerate(tensor_leaves(output)):
+            result.outputs.append(self._narrowed(tensor))
+            if _is_plain_float(tensor) and tensor.ndim > 1 and tensor.size(-1) == self._classes:
+                result.logit_slots.append(slot)
         result.layers += reversed(self._last_layers)
         return result
 
