@@ -3,6 +3,7 @@
 Every job also logs to TensorBoard, whose own reader gives the figures that ours must match.
 """
 
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -215,3 +216,16 @@ def test_healthy_job_raises_no_alarm_and_has_the_librarys_figures(name, seed):
 def test_planted_fault_is_named(kind):
     report = run(FAULTS[kind])
     assert kind in [finding.kind for finding in report.findings if finding.is_alarm]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "checked"), [("bfd", "one packed document"), ("wrapped", "one row of the batch")]
+)
+def test_audit_passes_packed_fine_tuning(strategy, checked):
+    script = Path(__file__).with_name("jobs") / "sft.py"
+    command = sys.executable, "-m", "tensorvitals", "audit", script, "--packing", strategy
+    process = forked.run(command, preloaded=PRELOADED)
+    assert process.returncode == 0, process.stdout + process.stderr
+    passed = re.findall(r"passed +(\w+)", process.stdout)
+    assert {"label_shift", "future_leak", "sample_leak"} <= set(passed)
+    assert checked in " ".join(process.stdout.split())
