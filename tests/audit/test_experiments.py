@@ -10,15 +10,19 @@ from audit import further_cases, reported_cases
 from torch import nn
 
 import tensorvitals as vitals
+from tensorvitals.analysis.checklist import checklist
 from tensorvitals.core.checks import CHECK
 from tensorvitals.debugging.audit import auditor, experiments, trial
 from tensorvitals.debugging.tracing import sandbox
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
+from tensorvitals.store import RunReader
 
 KINDS = {kind for kind, _ in experiments.EXPERIMENTS} | {"label_shift"}
 QUICK = (
     "spikes_with_time_first",
     "mask_marks_the_answer",
+    "embeddings_get_mixup",
+    "no_mask_between_the_last_layer_and_a_tied_head",
     "transposed_weight_is_cached_once",
     "signal_is_lost_after_a_router",
     "positions_restart_in_the_model_and_attention_does_not",
@@ -117,6 +121,27 @@ def test_by_default_a_child_finds_the_same_and_so_does_check(case):
 )
 def test_less_common_designs_get_their_alarm_or_none(case, without_fork):
     assert_as_expected(case, train(case.build, audit=True)[0])
+
+
+def test_a_leak_that_another_explains_is_not_listed_as_passed(without_fork):
+    def build():
+        return cases.next_token(cases.Mix(lambda m, x, _: cases.attend(x)), documents=2)
+
+    run, _ = train(build, audit=True)
+    assert [(f.kind, f.explains) for f in alarms(run)] == [("future_leak", ["sample_leak"])]
+    listed = checklist(RunReader(run.path), vitals.load(run.path).findings)
+    statuses = {check.kind: check.status for check in listed}
+    assert (statuses["future_leak"], statuses["sample_leak"]) == ("failed", "note")
+
+
+def test_a_leak_is_reported_just_after_a_skipped_nan(without_fork):
+    def build():
+        model, loss = cases.no_causal_mask()
+        factors = iter([torch.nan, 1, 1, 1])
+        return model, lambda rng: next(factors) * loss(rng)
+
+    run, _ = train(build, steps=4, audit=True, on_fault="skip")
+    assert [f.kind for f in run.findings if f.is_alarm] == ["nonfinite", "future_leak"]
 
 
 def test_the_quoted_movement_is_what_the_model_does(without_fork):

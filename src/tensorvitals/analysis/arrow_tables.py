@@ -21,6 +21,7 @@ _FINDING_TYPES = {
     "slot": pa.int32(),
     "measured": pa.float64(),
     "threshold": pa.float64(),
+    "explains": pa.list_(pa.string()),
     "names_rank": pa.bool_(),
 }
 

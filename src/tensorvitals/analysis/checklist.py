@@ -51,6 +51,8 @@ def _check(
     if found:
         status = "failed" if any(finding.is_alarm for finding in found) else "note"
         return Check(kind, status, [finding.message.partition("\n")[0] for finding in found])
+    if cause := next((one for one in findings if kind in (one.explains or ())), None):
+        return Check(kind, "note", [f"it did not pass, likely as an effect of {cause.kind}"])
     if kind not in rules:
         return Check(kind, "not applicable", ["its rule is switched off"])
     made = [fact for fact in facts if fact["applies"]]

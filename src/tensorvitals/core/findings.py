@@ -98,6 +98,7 @@ class Finding:
         threshold: The threshold's value.
         cause: A short name that tells faults of one kind apart, where the other fields do not.
             Ranks that find the same fault give the same name.
+        explains: The kinds of the findings that were merged into this one, as its likely effects.
         names_rank: Whether the headline says where among the ranks it is. If not, the rank is
             added to it in a run that has several.
     """
@@ -122,6 +123,7 @@ class Finding:
     measured: float | None = None
     threshold: float | None = None
     cause: str | None = None
+    explains: list[str] | None = dataclasses.field(default=None, hash=False)
     names_rank: bool = False
 
     def __post_init__(self) -> None:

@@ -118,7 +118,8 @@ class RootCauseFilter:
             return True
         if _key(finding) in self._cause_of:
             return False
-        if any(first <= finding.step <= last for first, last in self._nonfinite_ranges):
+        is_muted = any(first <= finding.step <= last for first, last in self._nonfinite_ranges)
+        if is_muted and finding.kind not in _LEAKS:  # those compare finite outputs, and only once
             return False
         cause = next((c for c in self._causes() if _explains(c, finding)), None)
         if cause is not None:
@@ -156,13 +157,16 @@ class RootCauseFilter:
         finding = self._reported_findings[key]
         message = finding.message
         severity = finding.severity
-        if effects := self._effects.get(key):
-            first_of_kind = {effect.kind: effect for effect in reversed(effects.values())}
+        effects = self._effects.get(key, {})
+        if first_of_kind := {effect.kind: effect for effect in reversed(effects.values())}:
             message += f"\nIt also explains {', '.join(map(_label, first_of_kind.values()))}."
         if cause := self._cause_of.get(key):
             message = f"{message}\nIt is likely an effect of {_label(cause)}."
             severity = "note"
-        self._report(dataclasses.replace(finding, message=message, severity=severity))
+        explains = list(first_of_kind) or None
+        self._report(
+            dataclasses.replace(finding, message=message, severity=severity, explains=explains)
+        )
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
