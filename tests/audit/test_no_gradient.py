@@ -227,3 +227,38 @@ def test_a_side_head_with_a_task_of_its_own_is_not_taken_for_a_router(tmp_path, 
         return F.cross_entropy(logits, y) + SIDE_LOSSES[name](side, y)
 
     assert alarms(training(tmp_path, model, loss, 4)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("begins", "severity"), [(25, "note"), (57, "note"), (99, "warning")])
+def test_an_encoder_under_no_grad_is_a_note_once_it_trains(tmp_path, begins, severity):
+    def forward(m, x, trains):
+        with torch.set_grad_enabled(trains):
+            x = m.encoder(x)
+        return m.head(x)
+
+    encoder = nn.Linear(16, 16)
+    encoder.spare = nn.Parameter(torch.randn(16))
+    model = Net(forward, encoder=encoder, head=nn.Linear(16, 4))
+
+    def loss(step):
+        x, y = vectors(step)
+        return F.cross_entropy(model(x, step >= begins), y)
+
+    found = training(tmp_path, model, loss, 60)
+    assert [(f.where, f.severity) for f in found if f.kind == "no_gradient"] == [
+        ("encoder", severity)
+    ]
+
+
+@pytest.mark.slow
+def test_a_model_that_is_cut_off_only_at_first_is_a_note(tmp_path):
+    model = mlp()
+
+    def loss(step):
+        x, y = vectors(step)
+        value = F.cross_entropy(model(x), y)
+        return value if step >= 45 else value.detach().requires_grad_()
+
+    found = training(tmp_path, model, loss, 60)
+    assert [f.severity for f in found if f.kind == "no_gradient"] == ["note"]

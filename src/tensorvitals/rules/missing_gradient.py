@@ -71,10 +71,11 @@ class NoGradient(LayerRule):
         self._zeros_since: int | None = None  # of the latest period that was reported
         self._logged = LoggedZeros()
         self._has_hinge = False
-        # For each part whose gradient was zero, by its name: its weights' columns, and any alarm.
-        self._zero_parts: dict[str, NDArray[np.intp]] = {}
-        self._alarms: dict[str, Finding] = {}
-        self._recovered: set[str] = set()
+        # For each part with no gradient, by its finding's place and step: the step in which it was
+        # found, its weights, and any alarm.
+        self._starved: dict[tuple[str, int], tuple[int, list[str]]] = {}
+        self._alarms: dict[tuple[str, int], Finding] = {}
+        self._recovered: set[tuple[str, int]] = set()
         # For each weight, the fingerprints of all weights in the step in which it first appeared.
         self._first_fingerprints: list[NDArray[np.uint64]] = []
 
@@ -82,17 +83,18 @@ class NoGradient(LayerRule):
         yield from self._logged.check(block)
         if not block.model.is_watched:
             return
-        for finding in super().check(block):
-            if finding.is_alarm and finding.where in self._zero_parts:
-                self._alarms[finding.where] = finding
-                if finding.where in self._recovered:
+        findings = list(super().check(block))
+        self._follow_starved(block.with_unread_steps)
+        for finding in findings:
+            key = finding.where, finding.step
+            if finding.is_alarm and key in self._starved:
+                self._alarms[key] = finding
+                if key in self._recovered:
                     continue
             yield finding
-        for where in sorted(self._recovered & self._alarms.keys()):
-            del self._zero_parts[where]
-            self._recovered.remove(where)
-            finding = self._alarms.pop(where)
-            message = f"{finding.message}\nIts gradient came back later."
+        for key in sorted(self._recovered & self._alarms.keys()):
+            finding = self._alarms.pop(key)
+            message = f"{finding.message}\nIts gradient arrived later."
             yield dataclasses.replace(finding, severity="note", message=message)
         for period in self._zeros.update(block.with_unread_steps):
             finding = self._all_zero(period, block.progress)
@@ -135,9 +137,6 @@ class NoGradient(LayerRule):
         seen &= has_gradient_flow | ~layer_predicates.beside_a_busy_expert(
             block, weight, has_gradient_flow
         )
-        for where, columns in self._zero_parts.items():
-            if (gradient.rms[:, columns] > 0).any(0).all():
-                self._recovered.add(where)
         flows_unread = _flows_in_unread_steps(block)
         if (seen & ~gradient.present).any():
             seen &= gradient.present | ~layer_predicates.in_spare_heads(
@@ -146,6 +145,14 @@ class NoGradient(LayerRule):
         if hits := self._streaks.update(block.steps, ~(has_gradient_flow | flows_unread), seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
         yield from self._none_at_all(block, bool(flows_unread.any()))
+
+    def _follow_starved(self, block: Block) -> None:
+        """Note the parts whose gradient has arrived. One weight is enough: others may be spare."""
+        for key in self._starved.keys() - self._recovered:
+            step, weights = self._starved[key]
+            gradient = block.stats("weight_grad")
+            if (gradient.rms[block.steps > step][:, np.isin(gradient.names, weights)] > 0).any():
+                self._recovered.add(key)
 
     def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
         self._has_hinge |= fact.kind == "hinge_loss"
@@ -244,6 +251,7 @@ class NoGradient(LayerRule):
         has_none &= not flows_unread
         has_stepped = np.asarray(update.present.any(1))
         if hits := self._whole.update_one(block.steps, has_none, has_stepped):
+            self._starved["", hits.since[0]] = block.steps[hits.rows[0]], [*block.model.parameters]
             yield self.candidate(
                 UNLESS_CONVERGED,
                 hits.since[0],
@@ -282,8 +290,7 @@ class NoGradient(LayerRule):
         is_intended |= is_zero and not (
             progress.is_supervised or progress.is_at_start(hits.since.min())
         )
-        if is_zero:
-            self._zero_parts[where] = hits.columns
+        self._starved[where, hits.since.min()] = block.steps[hits.rows.max()], parts[where]
         return self.candidate(
             alarm_when if is_cut and not is_intended else NEVER,
             hits.since.min(),
