@@ -270,6 +270,26 @@ def test_a_loss_that_only_resembles_a_misuse_is_healthy(loss):
     assert problems(loss()) == set()
 
 
+@pytest.mark.parametrize(
+    ("spread", "expected"),
+    [
+        pytest.param(lambda p: (p - p.T).abs(), set(), id="transposed"),
+        pytest.param(lambda p: (p - p.flatten()).triu().abs(), set(), id="each pair once"),
+        pytest.param(lambda p: (p - rows(1).T).abs(), set(), id="a second draw"),
+        pytest.param(lambda p: (p * p.T + 1) ** 2, set(), id="polynomial kernel"),
+        pytest.param(lambda p: torch.cdist(p, p), set(), id="cdist"),
+        pytest.param(F.pdist, set(), id="pdist"),
+        pytest.param(lambda p: (p - p.mean()).abs(), {"broadcast"}, id="around the mean"),
+        pytest.param(lambda p: (p - rows(1)).abs(), {"broadcast"}, id="consistency"),
+        pytest.param(lambda p: p * rows(1)[:, 0], {"broadcast"}, id="a second accident"),
+        pytest.param(lambda p: ((q := rows(1)) - q.T).abs(), {"broadcast"}, id="another output"),
+    ],
+)
+def test_a_loss_that_also_pairs_the_predictions_broadcasts_on_purpose(spread, expected):
+    p = rows(1)
+    assert problems((p - BINARY).abs().mean() - 0.5 * spread(p).mean()) == expected
+
+
 @pytest.mark.parametrize("defer", [False, True])
 def test_wrong_targets_are_quoted_once_they_recur(tmp_path, defer):
     model = nn.Linear(3, 1)

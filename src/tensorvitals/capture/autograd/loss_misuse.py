@@ -47,6 +47,7 @@ _PLAIN = _PAIRED_LOSSES | {
     *("Abs", "Add", "Clamp", "Div", "Mean", "Minimum", "Mul", "Neg", "Pow", "Rsub"),
     *("Sqrt", "Sub", "Sum", "ToCopy", "Where"),
 }
+_AROUND_PAIRS = _PLAIN | RESHAPING | {"MaskedFill", "MaskedSelect", "Tril", "Triu"}
 
 
 def misuses(roots: list[Node]) -> Iterator[Misuse]:
@@ -74,7 +75,7 @@ def misuses(roots: list[Node]) -> Iterator[Misuse]:
                 yield from _one_class(softmax)
                 yield from _scrambled(softmax)
     for node in walk(roots, NEAR_THE_LOSS, lambda node: builtin_op(node) in _PLAIN):
-        if shapes := _crossing(node):
+        if (shapes := _crossing(node)) and not _is_paired_with_itself(node, roots):
             yield {"problem": "broadcast", "operand": list(shapes[0]), "result": list(shapes[1])}
 
 
@@ -203,6 +204,32 @@ def _crossing(node: Node) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         return None  # the new axis is deliberate
     shapes = _expansion(node)
     return shapes if shapes and (builtin_op(node) == "Sub" or len(shapes[1]) == 2) else None
+
+
+def _is_paired_with_itself(crossing: Node, roots: list[Node]) -> bool:
+    """Return whether the loss also crosses these predictions with predictions, as CRPS does."""
+    predictions = set(map(source_of, operands(crossing)))
+    return any(
+        _pairs_predictions(node) and not predictions.isdisjoint(map(source_of, operands(node)))
+        for node in walk(roots, NEAR_THE_LOSS, lambda node: builtin_op(node) in _AROUND_PAIRS)
+    )
+
+
+def _pairs_predictions(node: Node) -> bool:
+    name = builtin_op(node)
+    parts = operands(node)
+    if name in ("Cdist", "EuclideanDist", "Pdist"):
+        return name == "Pdist" or len(parts) == 2
+    # A difference may be of two draws. A product of two outputs may be a second accident.
+    if len(parts) != 2 or not (name == "Sub" or (name == "Mul" and _have_one_source(parts))):
+        return False
+    size = math.prod(result_shape(node) or ())
+    shapes = (result_shape(source_of(part, frozenset({"Expand"}))) for part in parts)
+    return all(shape and math.prod(shape) < size for shape in shapes)
+
+
+def _have_one_source(nodes: list[Node]) -> bool:
+    return len(set(map(source_of, nodes))) == 1
 
 
 def _is_of_expansions(node: Node) -> bool:
