@@ -69,8 +69,11 @@ class ExplodingGradient(LayerRule):
         norms = np.where(wanted & gradient.present, gradient.norm, 0)
         total = np.sqrt((norms**2).sum(1))
         total[((gradient.nans + gradient.infs) > 0).any(1)] = 0
-        loss = np.fmax(np.abs(block.at_steps(OBJECTIVE)), 1)
-        if np.isfinite(block.progress.loss.first):  # when gradients explode, the loss does too
+        # The gradient is that of all the step's micro-batches, and one may be a dummy of weight 0.
+        steps, means = block.curve(OBJECTIVE)
+        loss = np.ones(len(block.steps))
+        loss[np.isin(block.steps, steps)] = np.fmax(np.abs(means[np.isin(steps, block.steps)]), 1)
+        if abs(block.progress.loss.first) > 0:  # when gradients explode, the loss does too
             loss = np.fmin(loss, max(abs(block.progress.loss.first), 1))
         if hit := self._first_hit(block, block.steps, total, self.limit * loss):
             yield self._describe(gradient, norms[hit[0]], hit[1], bool(block.model.sharded))
