@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.gradient_runs import alarms, training
+from audit.gradient_runs import alarms, findings_of, training
 from audit.state_kit import slow_after
 from faults.kit import Net, mlp, vectors
 from torch import nn
@@ -262,3 +262,49 @@ def test_a_model_that_is_cut_off_only_at_first_is_a_note(tmp_path):
 
     found = training(tmp_path, model, loss, 60)
     assert [f.severity for f in found if f.kind == "no_gradient"] == ["note"]
+
+
+PENALTIES = {
+    "squares": lambda model: 1e-3 * sum(p.square().sum() for p in model.parameters()),
+    "products": lambda model: sum((p * p).sum() for p in model.parameters()) / 2,
+    "l1": lambda model: torch.cat([p.flatten() for p in model.parameters()]).abs().mean(),
+    "matrices": lambda model: sum(p.norm() for p in model.parameters() if p.dim() > 1),
+}
+
+
+@pytest.mark.parametrize("name", slow_after(1, list(PENALTIES)))
+def test_a_detached_loss_is_named_although_a_penalty_trains_the_weights(tmp_path, name):
+    model = mlp()
+
+    def loss(step):
+        x, y = vectors(step)
+        return F.cross_entropy(model(x), y).detach() + PENALTIES[name](model)
+
+    found = [f for f in training(tmp_path, model, loss, 22) if f.is_alarm]
+    assert [(f.kind, f.where, f.step) for f in found] == [("no_gradient", "", 0)]
+    assert found[0].message.startswith("Only a penalty on the weights")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"defer": True}, {"signals": ["output", "weight"]}])
+@pytest.mark.parametrize("form", ["apart", "alternating", "warm-up", "no forward", "functional"])
+def test_a_backward_of_a_penalty_alone_may_be_healthy(tmp_path, form, options):
+    model = nn.Linear(16, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(number):
+        x, y = vectors(number)
+        optimizer.zero_grad()
+        losses = [PENALTIES["squares"](model)]
+        if form != "no forward":
+            task = F.cross_entropy(model(x), y)
+        if form == "functional":
+            losses = [F.cross_entropy(F.linear(x, model.weight, model.bias), y)]
+        elif {"apart": True, "alternating": number % 2, "warm-up": number >= 45}.get(form):
+            losses.append(task)
+        for loss in losses:
+            loss.backward()
+        optimizer.step()
+
+    found = findings_of(tmp_path, model, optimizer, step, 130, **options)
+    assert ("no_gradient", "") not in alarms(found)

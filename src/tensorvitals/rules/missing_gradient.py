@@ -33,6 +33,10 @@ _MIN_EMPTY_BATCHES = 8
 _KEEP_THE_SCORE = (
     "with top-1 routing, take the softmax over all experts and do not normalise again."
 )
+_FIND_THE_CUT = (
+    "look between the model and the loss for detach(), .item(), argmax, or a new tensor: "
+    "torch.tensor(x, requires_grad=True)."
+)
 # What blocks a path from the loss, and what to try.
 _BLOCKS = {
     "normalized": ("a value that is divided by its own sum, and so is always 1", _KEEP_THE_SCORE),
@@ -52,10 +56,11 @@ class NoGradient(LayerRule):
     """Reports a trainable module that runs, but whose gradient is missing or all zero.
 
     The rule also fires if the optimizer steps while no weight has a gradient, if the main loss
-    cannot train a module that an auxiliary loss does, and on frequent batches whose labels are all
-    ignored. Gradients that are all exactly zero are a note after twice `steps`. They are an alarm
-    after ten times `steps` or at the end of the run, until a gradient returns. With no model, it
-    reports a logged loss or gradient norm that stays exactly zero, unless the loss converged to it.
+    cannot train a module that an auxiliary loss does, on frequent batches whose labels are all
+    ignored, and if only a penalty on the weights has a gradient. Gradients that are all exactly
+    zero are a note after twice `steps`. They are an alarm after ten times `steps` or at the end of
+    the run, until a gradient returns. With no model, it reports a logged loss or gradient norm that
+    stays exactly zero, unless the loss converged to it.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -71,6 +76,9 @@ class NoGradient(LayerRule):
         self._zeros_since: int | None = None  # of the latest period that was reported
         self._logged = LoggedZeros()
         self._has_hinge = False
+        self._penalised = StreakCounter(self.steps)
+        self._is_only_penalty = False  # no backward so far has passed through the model
+        self._penalty_key: tuple[str, int] | None = None
         # For each part with no gradient, by its finding's place and step: the step in which it was
         # found, its weights, and any alarm.
         self._starved: dict[tuple[str, int], tuple[int, list[str]]] = {}
@@ -87,7 +95,7 @@ class NoGradient(LayerRule):
         self._follow_starved(block.with_unread_steps)
         for finding in findings:
             key = finding.where, finding.step
-            if finding.is_alarm and key in self._starved:
+            if finding.is_alarm and (key in self._starved or key == self._penalty_key):
                 self._alarms[key] = finding
                 if key in self._recovered:
                     continue
@@ -103,6 +111,7 @@ class NoGradient(LayerRule):
                 yield finding
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
+        yield from self._only_penalty(block)
         weight = block.stats("weight")
         known = len(self._first_fingerprints)
         first_rows = weight.present[:, known:].argmax(0).tolist()
@@ -153,11 +162,15 @@ class NoGradient(LayerRule):
             gradient = block.stats("weight_grad")
             if (gradient.rms[block.steps > step][:, np.isin(gradient.names, weights)] > 0).any():
                 self._recovered.add(key)
+        if self._penalty_key and not self._is_only_penalty:
+            self._recovered.add(self._penalty_key)
 
     def _candidates_of_fact(self, model: ModelInfo, fact: Fact) -> Iterator[Candidate]:
         self._has_hinge |= fact.kind == "hinge_loss"
         if fact.kind == "blocked_path":
             yield from self._blocked(model, fact)
+        elif fact.kind == "only_penalty":
+            self._is_only_penalty = fact.data["holds"]
         elif fact.kind == NO_LABELS:
             yield from self._no_labels(fact)
 
@@ -258,8 +271,25 @@ class NoGradient(LayerRule):
                 "",
                 f"No gradient reaches the model, from step {hits.since[0]}",
                 f"In {self.steps} steps in a row the optimizer stepped, and no weight had one.",
-                "call backward() before step(), and look between the model and the loss for "
-                "detach(), .item(), argmax, or a new tensor: torch.tensor(x, requires_grad=True).",
+                f"call backward() before step(), and {_FIND_THE_CUT}",
+            )
+
+    def _only_penalty(self, block: Block) -> Iterator[Candidate]:
+        """Check for a model that runs with gradients, while backward reaches only its weights."""
+        if not self._is_only_penalty or block.stats("output_grad").present.any():
+            self._is_only_penalty = False
+            return
+        has_run = np.asarray(block.stats("output").present.any(1))
+        if hits := self._penalised.update_one(block.steps, has_run, has_run):
+            self._penalty_key = "", hits.since[0]
+            yield self.candidate(
+                ALWAYS,
+                hits.since[0],
+                "",
+                f"Only a penalty on the weights trains the model, from step {hits.since[0]}",
+                f"In {self.steps} steps the model ran with gradients, but backward reached none "
+                "of its outputs. The loss depends only on norms of the weights.",
+                _FIND_THE_CUT,
             )
 
     def _describe(

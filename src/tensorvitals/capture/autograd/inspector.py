@@ -34,6 +34,7 @@ class LossInspector(StepListener):
         self._reported: set[str] = set()
         self._suspected: dict[str, list[int]] = {}  # the latest consecutive inspected steps
         self._has_hinge = False
+        self._is_only_penalty: bool | None = None  # every loss so far; None before the first
         self._traces_left = _STEPS_TO_CONFIRM_PATHS
         self._blocked: list[dict[str, Any] | None] = []
         self._traced_since = 0
@@ -45,6 +46,8 @@ class LossInspector(StepListener):
         self._graphs = 0
 
     def on_backward_begin(self, step: Step, roots: Any, loss_nodes: list[Any]) -> None:
+        if self._is_only_penalty is not False:
+            self._follow_penalty(step.number, root_nodes(roots))
         if self._recorder.details is None or self._graphs >= _MAX_GRAPHS_A_STEP:
             return
         self._graphs += 1
@@ -57,6 +60,12 @@ class LossInspector(StepListener):
         if self._graphs == 1 and self._traces_left:
             self._traces_left -= 1
             self._trace_paths(step.number, nodes)
+
+    def _follow_penalty(self, step: int, roots: list[Node]) -> None:
+        holds = loss_terms.is_weight_penalty(roots)
+        if holds != bool(self._is_only_penalty):
+            self._add(Fact("only_penalty", step, {"holds": holds}))
+        self._is_only_penalty = holds
 
     def _find_misuses(self, step: int, roots: list[Node]) -> None:
         for misuse in loss_misuse.misuses(roots):

@@ -12,6 +12,11 @@ _MAX_SUM_NODES = 1024
 _COMBINING = RESHAPING | {"Add", "Div", "Mean", "Mul", "Neg", "Stack", "Sub", "Sum"}
 _HINGES = {"ClampMin", "MultiMarginLoss", "MultilabelMarginLoss", "Relu", "Threshold"}
 _AROUND_A_HINGE = _COMBINING | {"Cat", "MaskedSelect", "Max", "Pow", "Where"}
+_MAX_PENALTY_NODES = 50_000
+_NORMS = RESHAPING | {
+    *("Abs", "AccumulateGrad", "Cat", "ForeachNorm", "LinalgVectorNorm", "Mean", "Norm", "Pow"),
+    *("Sqrt", "Stack", "Sum"),
+}
 
 
 def is_scalar(node: Node) -> bool:
@@ -29,6 +34,18 @@ def terms(roots: list[Node]) -> list[Node]:
         )
 
     return [node for node in walk(roots, _MAX_SUM_NODES, combines) if not combines(node)]
+
+
+def is_weight_penalty(roots: list[Node]) -> bool:
+    """Return whether the whole loss is made of norms of weights, and so depends on no data."""
+    has_matrix = False  # a temperature or a multiplier has a loss of its own
+    for node in walk(roots, _MAX_PENALTY_NODES):
+        name = builtin_op(node)
+        is_square = name in ("Dot", "Mul") and len(operands(node)) == 2
+        if not (name in _NORMS or is_square or (name in _COMBINING and is_scalar(node))):
+            return False
+        has_matrix |= name == "AccumulateGrad" and node.variable.dim() > 1
+    return has_matrix
 
 
 def has_hinge(roots: list[Node]) -> bool:
