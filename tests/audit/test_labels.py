@@ -301,6 +301,21 @@ def test_the_end_token_is_a_label_and_padding_is_not(name, tmp_path):
     assert offline == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("pad", [PAD, EOS])
+@pytest.mark.parametrize(("length", "severity"), [(1, "note"), (2, "warning")])
+def test_answers_of_one_token_need_no_end_token(pad, length, severity, tmp_path):
+    model = Model(eos_token_id=EOS)
+
+    def loss_of():
+        ids, real = padded(pad, EOS)
+        end = real.sum(1, keepdim=True) - 1
+        is_answer = (end - length <= PLACE) & (end > PLACE)
+        return loss_at(1, model(ids, real.long()), ids.masked_fill(~is_answer, IGNORED))
+
+    assert found(train(model, loss_of, tmp_path, 3)) == [("unlearnable_token", severity)]
+
+
 @pytest.mark.parametrize(
     ("row", "is_frozen", "severity"),
     [

@@ -160,6 +160,10 @@ class UnlearnableToken(Rule):
         if seen["count"] < max(self.occurrences, seen["span_ends"] / 3):
             return
         severity = _end_token_severity(seen)
+        effect = "The model does not learn to generate it, so it will not stop there."
+        if severity and seen.get("has_single_labels"):
+            severity = "note"  # a reranker or a classifier never generates
+            effect += " Every answer is one token, so that matters only if the model generates."
         if severity is None or (step := self._reported.step_if_new(fact, severity)) is None:
             return
         token = seen["token"]
@@ -179,7 +183,7 @@ class UnlearnableToken(Rule):
             where=seen["head"],
             message=f"{name} {token} is never a label\nIn {seen['rows']:,} sequences it came right "
             f"after the last label {seen['count']:,} times, {role}, and was never a label itself. "
-            "The model does not learn to generate it, so it will not stop there.",
+            f"{effect}",
             advice=advice,
         )
 

@@ -23,6 +23,7 @@ class EndTokenCounts:
     def __init__(self) -> None:
         self.rows = 0  # that have a label
         self.span_ends = 0
+        self._has_long_span = False
         self._labels: Counter[int] = Counter()
         self._last_labels: Counter[int] = Counter()  # of each span
         self._pads: set[int] = set()
@@ -42,6 +43,7 @@ class EndTokenCounts:
             run = trailing_run(ids)
             real = np.ones(ids.shape, bool) if run is None else ~run[1]
         self.rows += int(is_label.any(1).sum())
+        self._has_long_span |= bool((is_label[:, :-1] & is_label[:, 1:]).any())
         self._labels.update(targets[targets != IGNORED].tolist())
         if (pad := padding_id(supervision)) is not None:
             self._pads.add(pad)
@@ -99,6 +101,7 @@ class EndTokenCounts:
             "place": place,
             "rows": self.rows,
             "span_ends": self.span_ends,
+            "has_single_labels": not self._has_long_span,
             "is_declared_end": is_end,
             "is_padding_id": token in self._pads,
             "is_in_full_rows": token not in self._in_padded_rows,
