@@ -92,6 +92,26 @@ def test_what_may_be_a_choice_is_a_note_while_the_loss_falls(name):
     assert [finding.severity for finding in found] == ["note"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("factor", "alarms"),
+    [
+        (lambda i: float(i >= 130), []),
+        (lambda i: 0.0, ["never rose"]),
+        (lambda i: (i >= 130) * (1 - (i - 130) / 100), ["negative"]),
+    ],
+    ids=["rises", "stays", "rises, then falls below 0"],
+)
+def test_a_rate_that_begins_at_zero_is_an_alarm_only_until_it_rises(tmp_path, factor, alarms):
+    run = train(tmp_path, by_hand(factor), lambda i: 1, 320)
+    found = findings_of(run, "bad_schedule") + findings_of(run, "not_updating")
+    messages = [finding.message for finding in found if finding.is_alarm]
+    assert len(messages) == len(alarms)
+    assert all(words in message for words, message in zip(alarms, messages, strict=True))
+    has_note = any("was 0 until step 130" in finding.message for finding in found)
+    assert has_note == (alarms != ["never rose"])
+
+
 def test_a_phase_of_ascent_is_a_note():
     assert [f.severity for f in judge(lambda i: 0.1 if i < 50 else -0.1)] == ["note"]
 

@@ -23,6 +23,7 @@ _MAX_EPOCHS = 500  # a decay that took more steps than this was not meant to cou
 _MAX_WARM_UP_EPOCHS = 90
 _MAX_RUN_EPOCHS = 2000
 _MIN_EPOCH_STEPS = 8
+_NEVER_ROSE = "The learning rate never rose"
 _PER_EPOCH = (
     "if the schedule's length is in epochs, step it once an epoch; or give the length in steps."
 )
@@ -73,7 +74,7 @@ class BadSchedule(Rule):
     be given rates in place of factors. Warm restarts, cyclic rates, and one group with a negative
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
     whose length is not the script's number of epochs, and an early floor above 0 while the loss
-    falls.
+    falls. The alarm for a rate that begins at 0 becomes a note once it rises.
 
     With no model, a logged rate is reported if it is negative, or stays 0 while the loss is level.
 
@@ -91,9 +92,10 @@ class BadSchedule(Rule):
         self._groups: dict[str, _Sign] = defaultdict(_Sign)
         self._reported: set[str] = set()  # severities
         self._logged = LoggedZeroRate(self.steps)
+        self._zero_since: int | None = None  # while the alarm is for a rate that has not risen
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if "warning" in self._reported:
+        if "warning" in self._reported and self._zero_since is None:
             return
         for fact in block.facts:
             if fact.kind == "schedule":
@@ -106,6 +108,12 @@ class BadSchedule(Rule):
         rates = [name for own in names.values() for name in own]
         if not block.model.is_watched and (logged := learning_rate(block.metric_names)):
             rates = rates or [logged]
+        if self._zero_since is not None:
+            if (note := self._late_start(block, rates, self._zero_since)) is None:
+                return
+            self._zero_since = None
+            self._reported.discard("warning")
+            yield note
         found = [self._negative(block, rates)]
         found += [self._stale(fact) for fact in block.facts if fact.kind == "stale_scheduler"]
         for schedule in self._schedules.values():
@@ -115,7 +123,23 @@ class BadSchedule(Rule):
         for finding in sorted(filter(None, found), key=lambda finding: not finding.is_alarm)[:1]:
             if finding.severity not in self._reported:
                 self._reported.add(finding.severity)
+                if finding.is_alarm and finding.message.startswith(_NEVER_ROSE):
+                    self._zero_since = finding.step
                 yield finding
+
+    def _late_start(self, block: Block, names: list[str], since: int) -> Finding | None:
+        """Return the note that replaces the alarm from `since`, if a rate has now left 0."""
+        moved = [step for steps, rates in map(block.curve, names) for step in steps[rates != 0][:1]]
+        if not moved:
+            return None
+        return self._describe(
+            since,
+            f"The learning rate was 0 until step {min(moved)}",
+            "The updates before that changed no weight. A warm-up that begins at 0 and is stepped "
+            "by the epoch spends its whole first epoch there.",
+            "unless that is intended, begin the warm-up above 0, or step it after each update.",
+            "note",
+        )
 
     def _negative(self, block: Block, names: list[str]) -> Finding | None:
         for name in names:
@@ -207,8 +231,7 @@ class BadSchedule(Rule):
                 evidence += f" Its scheduler, which leads to {base:.3g}, was never stepped."
             # A scheduler that is stepped by the epoch has had no turn before the first one ends.
             severity = "note" if schedule.setting("is_first_epoch") and not is_zero else "warning"
-            what = "The learning rate never rose"
-            return self._describe(steps[0], what, evidence, _TOO_RARELY, severity)
+            return self._describe(steps[0], _NEVER_ROSE, evidence, _TOO_RARELY, severity)
         stairs = find_stairs(rates)
         if stairs is None or stairs.interval < _MIN_EPOCH_STEPS or rates[-1] >= base / 2:
             return None

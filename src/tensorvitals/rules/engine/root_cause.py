@@ -84,6 +84,10 @@ class RootCauseFilter:
 
     def submit(self, findings: list[Finding]) -> None:
         """Report the findings that nothing explains. Likely causes are handled first."""
+        for finding in findings:
+            # If a symptom and its cause become notes together, the old alarm must not be restored.
+            if not finding.is_alarm and (cause := self._cause_of.get(_key(finding))):
+                self._effects[_key(cause)][_key(finding)] = finding
         for finding in sorted(findings, key=_order):
             key = _key(finding)
             if isinstance(finding, Withdrawn):
