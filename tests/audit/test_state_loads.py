@@ -85,6 +85,23 @@ def test_a_load_that_matches_little_is_told_from_a_partial_one(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "severity"), [("offered", "note"), ("its own", "warning"), ("wrapped", "warning")]
+)
+def test_a_checkpoint_may_be_offered_to_each_part(tmp_path, case, severity):
+    body = kit.mlp(widths=(16, 16, 16))
+    other = nn.Sequential(kit.mlp(widths=(16, 16, 16))) if case == "wrapped" else nn.Linear(16, 16)
+    model = nn.Sequential(body, other, nn.Linear(16, 4))
+
+    def load():
+        state = body.state_dict()
+        body.load_state_dict(state, strict=False)
+        other.load_state_dict(renamed(state) if case == "its own" else state, strict=False)
+
+    assert verdict(watched(tmp_path, model, load, steps=1), "state_not_loaded")[0] == severity
+
+
+@pytest.mark.slow
 def test_run_sees_a_load_before_the_model_is_known(tmp_path):
     (tmp_path / "train.py").write_text(
         """

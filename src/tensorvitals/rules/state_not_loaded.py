@@ -99,6 +99,11 @@ class StateNotLoaded(Rule):
             example += ", and the checkpoint is empty."
         else:
             example += f", and the checkpoint has {load['first_unexpected']!r}."
+        # A checkpoint may be offered to each part in turn. But a wrapped copy was meant to take it.
+        elsewhere = load.get("matched_elsewhere", 0)
+        if elsewhere > load["unexpected"] / 2:
+            is_fault = is_fault and not load["matched_earlier"] and load["differs_by_prefix"]
+            example += f" Other modules took {counted(elsewhere, 'key')} of it."
         return self.finding(
             severity="warning" if is_fault else "note",
             step=step,

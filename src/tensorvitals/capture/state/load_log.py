@@ -36,6 +36,7 @@ class Load:
     renamed: int  # unexpected tensors that have the shape of a missing one
     source: str
     versions: dict[str, int]  # of the weights, as the load left them
+    checkpoint: int  # a hash of its keys
 
 
 _loads: deque[Load] = deque(maxlen=_MAX_LOADS)
@@ -116,7 +117,8 @@ def _add(module: nn.Module, state_dict: Any, result: Any) -> None:
         renamed = (_shapes(own, missing) & _shapes(state_dict, unexpected)).total()
     matched = max(len(state_dict) - len(unexpected), 0)
     keys = list(missing), list(unexpected)  # the caller may edit its own
-    load = Load(weakref.ref(module), result, matched, *keys, renamed, _caller(), {})
+    checkpoint = hash(tuple(state_dict))
+    load = Load(weakref.ref(module), result, matched, *keys, renamed, _caller(), {}, checkpoint)
     _loads.append(load)
     if len(_loads) <= _MAX_VERSIONED_LOADS:
         load.versions = _versions(module)

@@ -112,6 +112,9 @@ class LoadTracker(StepListener):
                 if is_within(name, where) or is_within(where, name)
             )
 
+        unused = set(load.unexpected).intersection(
+            *(other.unexpected for _, other in self.modules if other.checkpoint == load.checkpoint)
+        )
         return {
             "where": where,
             "source": load.source,
@@ -123,12 +126,21 @@ class LoadTracker(StepListener):
             "first_unexpected": next(iter(load.unexpected), None),
             "matched_earlier": matched_by(self.modules[:at]),
             "matched_later": matched_by(self.modules[at + 1 :]),
+            "matched_elsewhere": len(load.unexpected) - len(unused),
+            "differs_by_prefix": _differs_by_prefix(load),
         }
 
 
 def _rejects(load: Load) -> bool:
     """Return whether keys are missing for another reason than that the checkpoint is partial."""
     return bool(load.missing) and (bool(load.unexpected) or not load.matched)
+
+
+def _differs_by_prefix(load: Load) -> bool:
+    """Return whether the unused keys are the missing ones, but for a wrapper's name."""
+    pairs = zip(sorted(load.missing), sorted(load.unexpected), strict=False)
+    is_same_size = load.renamed == len(load.missing) == len(load.unexpected)
+    return is_same_size and all(a.endswith(f".{b}") or b.endswith(f".{a}") for a, b in pairs)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
