@@ -15,6 +15,7 @@ from tensorvitals.capture.config import WatchConfig
 from tensorvitals.capture.coverage import COMPILED, find_gaps
 from tensorvitals.capture.data.passes import LoaderPasses
 from tensorvitals.capture.data.recurrence import SampleRecurrence
+from tensorvitals.capture.data.reseeding import Reseeding
 from tensorvitals.capture.gradient_reach import GradientReach
 from tensorvitals.capture.gradient_scale import GradientScaleListener
 from tensorvitals.capture.histograms import HistogramCollector
@@ -153,6 +154,7 @@ class Watcher:
                 UnfilledTensors(config.model_index, self.loads, self.recorder),
                 ScheduleTracker(self.passes, self.recorder),
                 SampleRecurrence(self.passes, self.recorder, config.settings.batch_dim),
+                Reseeding(self.steps.optimizers, self.recorder),
                 ProbeSchedule(probes, self.listeners, self.recorder),
                 *probes,
                 *extra_listeners,

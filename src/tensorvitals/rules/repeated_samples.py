@@ -17,7 +17,8 @@ class RepeatedSamples(Rule):
     """Reports a DataLoader whose workers repeat samples or noise, or whose epochs begin alike.
 
     Each input of the model is judged separately, on the first batches of the first six epochs. A
-    batch that the loop itself uses several times counts once.
+    batch that the loop itself uses several times counts once. A loop that draws its own batches is
+    reported if they recur together with the state of torch's generator.
     """
 
     kind = "repeated_samples"
@@ -34,6 +35,8 @@ class RepeatedSamples(Rule):
             finding = self._shared_noise(fact.data)
         elif fact.kind == "pass_start":
             finding = self._between_epochs(fact.data)
+        elif fact.kind == "replayed_draws":
+            finding = self._replayed_draws(fact.data)
         else:
             return []
         if finding is None or self._severities & {"warning", finding.severity}:
@@ -79,6 +82,17 @@ class RepeatedSamples(Rule):
             f"of the workers, and {data['between']:.2g} from one round to the next.",
             "each worker has a copy of any generator that the data set holds: seed it with "
             "get_worker_info().seed, and set no fixed seed in worker_init_fn.",
+        )
+
+    def _replayed_draws(self, data: dict[str, Any]) -> Finding:
+        return self._describe(
+            data,
+            f"The same random numbers and batches come again after {data['lag']:,} steps",
+            f"The loop draws from torch's generator, whose seed is {data['seed']}. Its state at "
+            f"step {data['since']} was the same {data['lag']:,} steps later, and so were all "
+            f"{data['batches']} batches that were compared.",
+            "call torch.manual_seed only once. For a repeatable evaluation, give it a "
+            "torch.Generator of its own, or seed it within torch.random.fork_rng().",
         )
 
     def _within_an_epoch(self, data: dict[str, Any]) -> Finding | None:
