@@ -276,3 +276,44 @@ def test_a_run_that_begins_from_a_checkpoint_needs_no_history(tmp_path, resume, 
     old = Job()
     old.train(STEPS)
     assert under_run(tmp_path, lambda: resume(old).train(6)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize("is_continued", [False, True])
+@pytest.mark.parametrize(
+    ("is_reordered", "is_remapped", "severity"),
+    [(True, False, "warning"), (True, True, None), (False, False, None)],
+)
+def test_moments_must_return_to_their_own_weights(
+    tmp_path, is_reordered, is_remapped, severity, is_continued, defer
+):
+    def job():
+        return Job(model=kit.mlp(widths=(16, 48, 48, 48, 4)), rate=1e-2)
+
+    def resume(old):
+        new = job()
+        weights = new.optimizer.param_groups[0]["params"]
+
+        def reorder():
+            weights[2:6] = weights[4:6] + weights[2:4]
+
+        if is_reordered and not is_remapped:
+            reorder()
+        new.restore(old)
+        if is_remapped:
+            reorder()
+        return new
+
+    torch.manual_seed(0)
+    if is_continued:
+        found = in_two_attempts(tmp_path, resume, job, defer=defer)
+    else:
+        old = job()
+        old.train(STEPS)
+        new = resume(old)
+        with vitals.watch(new.model, new.optimizer, dir=tmp_path, defer=defer) as run:
+            new.train(6)
+        found = verdict(run, "state_not_loaded")
+    assert found[0] == severity
+    assert not severity or "each other's moments" in found[1]

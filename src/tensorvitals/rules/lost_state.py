@@ -31,6 +31,7 @@ def lost_in_resume(first: Summary, before: Summary, after: Summary) -> list[Lost
             return []  # only the optimizer was reset
     if not weights and not _is_same_stage(first, before, after):
         return []
+    state = state or (None if weights else _misplaced_moments(after))
     found = [weights, state, _schedule(first, before, after), _place_in_data(first, after)]
     # A rollback, or a round of federated training, may reset any of the others on purpose.
     is_continued = loaded is None or before["is_unchanged"]
@@ -44,6 +45,8 @@ def lost_in_resume(first: Summary, before: Summary, after: Summary) -> list[Lost
 
 def lost_before_start(first: Summary) -> list[Lost]:
     """Check a run that begins from a checkpoint. Its parts must agree on how far it had come."""
+    if misplaced := _misplaced_moments(first):
+        return [misplaced]
     position = first["position"] or 0
     for state in first["optimizers"].values():
         count = max(state["counts"], default=0)
@@ -160,6 +163,19 @@ def _optimizer_state(first: Summary, before: Summary, after: Summary) -> Lost | 
         evidence += f", after {steps:,} steps of training."
         return Lost("the optimizer's state", evidence, "the optimizer's state_dict", True)
     return None
+
+
+def _misplaced_moments(summary: Summary) -> Lost | None:
+    if len(misplaced := summary.get("misplaced", [])) < 2:
+        return None
+    one = misplaced[0]
+    evidence = (
+        f"At least {len(misplaced)} weights were given each other's moments. The gradient of "
+        f"{one['name']} has a correlation of {one['fit']:.2f} with the second moment loaded for "
+        f"{one['holder']}, and of {one['own_fit']:.2f} with its own."
+    )
+    advice = "the optimizer's state_dict with its parameters in the same order"
+    return Lost("the optimizer's state", evidence, advice, True)
 
 
 def _schedule(first: Summary, before: Summary, after: Summary) -> Lost | None:

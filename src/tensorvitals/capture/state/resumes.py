@@ -14,6 +14,7 @@ from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.state import load_log
 from tensorvitals.capture.state.initial_values import MIN_VALUES, initializer_of
 from tensorvitals.capture.state.loads import LoadTracker
+from tensorvitals.capture.state.moment_fit import MomentFit
 from tensorvitals.capture.state.schedules import (
     SchedulerState,
     find_schedulers,
@@ -84,6 +85,7 @@ class _Summary:
     rates: list[Number] = dataclasses.field(default_factory=list)
     losses: list[Number] = dataclasses.field(default_factory=list)
     optimizers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    fits: dict[str, MomentFit] = dataclasses.field(default_factory=dict)  # by optimizer
     position: float | None = None  # of the scheduler
     later_position: float | None = None
     schedulers: list[SchedulerState] = dataclasses.field(default_factory=list)
@@ -180,9 +182,16 @@ class ResumeTracker(StepListener):
                 summary.loader = dataclasses.asdict(loader)
 
     def before_update(self, step: Step, optimizer: OptimizerHook) -> None:
-        if (summary := self._summary) is None or optimizer.label in summary.optimizers:
+        if (summary := self._summary) is None:
             return
-        summary.optimizers[optimizer.label] = self._describe(optimizer)
+        label = optimizer.label
+        if label not in summary.fits:
+            parameters = self._model_index.parameters
+            summary.fits[label] = MomentFit(optimizer.optimizer, parameters, self._recorder)
+        summary.fits[label].add_gradients()
+        if label in summary.optimizers:
+            return
+        summary.optimizers[label] = self._describe(optimizer)
         if optimizer is self._optimizers[-1]:
             summary.schedulers = find_schedulers(optimizer.optimizer)
             summary.position = position_of(summary.schedulers)
@@ -289,6 +298,7 @@ def _as_data(summary: _Summary) -> dict[str, Any]:
             label: state | {"counts": list(map(float, state["counts"]))}
             for label, state in summary.optimizers.items()
         },
+        "misplaced": [one for fit in summary.fits.values() for one in fit.misplaced()],
         "rates": list(map(float, summary.rates)),
         "losses": list(map(float, summary.losses)),
         "position": summary.position,
