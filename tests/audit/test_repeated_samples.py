@@ -70,7 +70,7 @@ class Endless(data.IterableDataset):
             yield torch.randn(16, generator=generator)
 
 
-def train(tmp_path, batches, **options):
+def train(tmp_path, batches, kind="repeated_samples", **options):
     model = kit.Net(lambda m, *inputs: m.fc(sum(inputs)), fc=torch.nn.Linear(16, 4))
     optimizer = kit.sgd(model, 0.01)
     with vitals.watch(model, optimizer, dir=tmp_path, **options) as run:
@@ -78,7 +78,7 @@ def train(tmp_path, batches, **options):
             optimizer.zero_grad()
             model(*batch if isinstance(batch, list) else [batch]).square().mean().backward()
             optimizer.step()
-    return verdict(run, "repeated_samples")
+    return verdict(run, kind)
 
 
 def epochs(loader, count=2, steps=None, before=lambda epoch: None):
@@ -181,6 +181,26 @@ def test_repeated_epochs_are_told_from_ordinary_ones(tmp_path, name):
 def test_workers_that_repeat_each_other_are_found(tmp_path, name):
     batches, severity = WITH_WORKERS[name]
     assert train(tmp_path, batches())[0] == severity
+
+
+def first_batches(source):
+    return (next(iter(source)) for _ in range(25))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batches", "severity"),
+    [
+        (lambda: first_batches(loader()), "warning"),
+        (lambda: first_batches(loader(Endless())), "warning"),
+        (lambda: first_batches(loader(shuffle=True)), None),
+        (lambda: first_batches(loader(SAMPLES[:8])), "note"),
+        (lambda: [next(iter(loader()))] * 25, "note"),
+    ],
+    ids=["in order", "a stream", "shuffled", "the only batch", "one batch on purpose"],
+)
+def test_a_loader_that_is_started_for_each_step_must_shuffle(tmp_path, batches, severity):
+    assert train(tmp_path, batches(), "repeated_batch")[0] == severity
 
 
 @pytest.mark.slow

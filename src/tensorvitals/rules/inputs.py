@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorvitals.core.findings import Finding
 from tensorvitals.core.records import SeriesKey
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
@@ -33,7 +34,8 @@ _ADVICE = "normalise the data to a mean near 0 and a standard deviation near 1."
 class RepeatedBatch(LayerRule):
     """Reports a model whose inputs are bit-identical from step to step.
 
-    The finding is a warning if the batches varied earlier, and otherwise a note.
+    The finding is a warning if the batches varied earlier, or a loader of several batches is
+    started again for each step. Otherwise it is a note.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -49,6 +51,19 @@ class RepeatedBatch(LayerRule):
         self._fresh_from: int | None = None
         self._last_step = -2
         self._neighbors_differ = False  # the latest two consecutive steps had different batches
+        self._restarts: str | None = None  # the evidence, if a loader has more to give
+
+    def check(self, block: Block) -> Iterator[Finding]:
+        for fact in block.facts:
+            if fact.kind == "loader_restarts":
+                loader = fact.data["loader"]
+                if loader["is_endless"] or (loader["batches"] or 0) > 1:
+                    count = f"{loader['batches']:,}" if loader["batches"] else "endless"
+                    self._restarts = (
+                        "The loop starts the loader again and again, and takes only the first of "
+                        f"its {count} batches."
+                    )
+        return super().check(block)
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         inputs = block.stats("input")
@@ -68,7 +83,7 @@ class RepeatedBatch(LayerRule):
             # PPO repeats a rollout for many epochs, and a policy may settle on one episode.
             if_stuck = IF_STALLED if block.progress.is_rl else ALWAYS
             yield self.candidate(
-                if_stuck if got_stuck else NEVER,
+                if_stuck if got_stuck or self._restarts else NEVER,
                 since,
                 "",
                 f"The model gets the same batch at every step, from step {since}",
@@ -76,7 +91,8 @@ class RepeatedBatch(LayerRule):
                 + (
                     "Before that, each step had a new batch."
                     if got_stuck
-                    else "That is intended only in full-batch training, or if you reuse batches."
+                    else self._restarts
+                    or "That is intended only in full-batch training, or if you reuse batches."
                 ),
                 "check that the loop takes a new batch: next(iter(loader)) starts again each time.",
             )

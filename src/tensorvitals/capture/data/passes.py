@@ -15,6 +15,7 @@ from tensorvitals.core.utils.weak import WeakKeyDict
 from tensorvitals.torch_internals import loaders
 
 _MAX_WRAPPERS = 4
+_RESTARTS = 4  # in a row, each after a single batch
 _MAY_END = ("RETURN_VALUE", "RETURN_CONST", "FOR_ITER", "GET_YIELD_FROM_ITER")
 
 
@@ -50,6 +51,7 @@ class Pass:
         self.is_exhausted = False
         self.dataset_id = id(loaders.dataset_of(iterator))
         self.sampler: weakref.ref[Any] | None = None  # if it is seeded by the epoch
+        self.restarted: LoaderInfo | None = None  # if the passes before it gave one batch each
         self._iterator = weakref.ref(iterator)
 
     def shares_sampler(self, other: "Pass") -> bool:
@@ -89,6 +91,7 @@ class LoaderPasses:
         self.latest: Pass | None = None
         self.seconds: defaultdict[int, float] = defaultdict(float)  # until the timer takes them
         self._passes = WeakKeyDict[Any, Pass]()
+        self._restarts = 0
 
     def began(self, seconds: float) -> None:
         self.seconds[get_ident()] += seconds
@@ -100,6 +103,11 @@ class LoaderPasses:
         if current is None or given <= current.given:
             current = Pass(iterator)
             self._passes[iterator] = current
+            last = self.latest
+            is_restart = last and last.given == 1 and last.dataset_id == current.dataset_id
+            self._restarts = self._restarts + 1 if is_restart else 0
+            if self._restarts == _RESTARTS:  # next(iter(loader)) drops the iterator at once
+                current.restarted = current.describe()
         current.given = given
         current.untaken += 1
         self.latest = current

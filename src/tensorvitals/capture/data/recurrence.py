@@ -59,6 +59,7 @@ class SampleRecurrence(StepListener):
     """Emits `sample_recurrence` for the start of the first pass, and `pass_start` for the next few.
 
     A batch counts once, however often the script uses it, so only the loader's own repeats show.
+    A loader that is started again for each batch gives `loader_restarts`.
     """
 
     def __init__(self, passes: LoaderPasses, recorder: Recorder, batch_dim: int) -> None:
@@ -69,6 +70,7 @@ class SampleRecurrence(StepListener):
         self._after_ends: dict[Pass, _Window] = {}  # what was trained on with no loader running
         self._taken_at = (-1, 0)  # a step, and its number of backwards
         self._stage = 0
+        self._has_restarts = False
 
     def on_forward_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
         source = self._passes.latest
@@ -80,6 +82,10 @@ class SampleRecurrence(StepListener):
         if source.untaken:
             self._taken_at = step.number, step.backwards
             source.untaken -= 1
+            if source.restarted and not self._has_restarts:
+                self._has_restarts = True
+                data = {"loader": dataclasses.asdict(source.restarted)}
+                self._emit(Fact("loader_restarts", step.number, data))
             window = self._windows.get(source) or self._open(source, step)
         else:
             window = self._after_ends.get(source) or self._open_after_end(source, step)
@@ -104,8 +110,11 @@ class SampleRecurrence(StepListener):
         self._recorder.after_sync(self._add, window, readings, excerpt)
 
     def on_eval_begin(self, step: Step, layer: Layer, inputs: Any) -> None:
+        if (source := self._passes.latest) is None:
+            return
+        source.restarted = None  # validation may always take the first batch
         # One is left, since a teacher or a rollout may see a batch before it is trained on.
-        if (source := self._passes.latest) is not None and source.untaken > 1:
+        if source.untaken > 1:
             source.untaken -= 1
 
     def before_close(self, step: Step, error: BaseException | None) -> None:
