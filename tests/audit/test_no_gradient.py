@@ -1,5 +1,7 @@
 """Gradients that are all zero, and weights that the main loss cannot train."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -308,3 +310,23 @@ def test_a_backward_of_a_penalty_alone_may_be_healthy(tmp_path, form, options):
 
     found = findings_of(tmp_path, model, optimizer, step, 130, **options)
     assert ("no_gradient", "") not in alarms(found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["held", "frozen", "probed", "teacher", "validated"])
+def test_a_part_that_the_script_calls_under_no_grad_is_a_note_if_it_could_train(tmp_path, form):
+    head = nn.Linear(16, 4)
+    backbone = copy.deepcopy(head) if form == "teacher" else nn.Linear(16, 16)
+    model = nn.ModuleDict({"backbone": backbone.requires_grad_(form != "frozen"), "head": head})
+    optimizer = torch.optim.Adam((head if form == "probed" else model).parameters())
+
+    def loss(step):
+        x, y = vectors(step)
+        if form != "validated" or step % 2:
+            with torch.no_grad():
+                features = backbone(x)
+        return F.cross_entropy(head(x if form in ("teacher", "validated") else features), y)
+
+    found = training(tmp_path, model, loss, 50, optimizer)
+    expected = [("backbone", "note")] if form == "held" else []
+    assert [(f.where, f.severity) for f in found if f.kind == "no_gradient"] == expected

@@ -72,6 +72,7 @@ class NoGradient(LayerRule):
     def prepare(self) -> None:
         self._streaks = StreakCounter(self.steps)
         self._whole = StreakCounter(self.steps)
+        self._without_grad = StreakCounter(self.steps)
         self._zeros = ZeroGradients(2 * self.steps)
         self._zeros_since: int | None = None  # of the latest period that was reported
         self._logged = LoggedZeros()
@@ -154,6 +155,8 @@ class NoGradient(LayerRule):
         if hits := self._streaks.update(block.steps, ~(has_gradient_flow | flows_unread), seen):
             yield self._describe(block, weight, hits, has_gradient_flow[hits.rows[0]])
         yield from self._none_at_all(block, bool(flows_unread.any()))
+        if block.model.optimizers:
+            yield from self._under_no_grad(block, is_expected, has_gradient_flow | flows_unread)
 
     def _follow_starved(self, block: Block) -> None:
         """Note the parts whose gradient has arrived. One weight is enough: others may be spare."""
@@ -272,6 +275,34 @@ class NoGradient(LayerRule):
                 f"No gradient reaches the model, from step {hits.since[0]}",
                 f"In {self.steps} steps in a row the optimizer stepped, and no weight had one.",
                 f"call backward() before step(), and {_FIND_THE_CUT}",
+            )
+
+    def _under_no_grad(self, block: Block, is_expected: Mask, flows: Mask) -> Iterator[Candidate]:
+        """Check for a part that the script itself calls under no_grad, which counts as "eval"."""
+        weight = block.stats("weight")
+        output = block.stats("output", "eval")
+        is_idle = is_expected & ~flows & flows.any(1, keepdims=True)
+        is_idle &= ~block.beside(weight, "output").present
+        if output.series and is_idle.any():
+            columns = {name: column for column, name in enumerate(output.names)}
+            own = np.array([columns.get(owner(name), -1) for name in weight.names])
+            is_idle &= output.rearranged(own, weight).present
+        else:
+            is_idle[:] = False
+        # Any other step ends the streak, since a spare part may also run in each validation.
+        hits = self._without_grad.update(block.steps, is_idle, np.ones_like(is_idle))
+        if hits and not self._is_copy(weight, hits, flows[hits.rows[0]]):
+            parts = block.model.parts(hits.names(weight))
+            where = next(iter(parts))
+            yield self.candidate(
+                NEVER,
+                hits.since.min(),
+                where,
+                f"No gradient reaches {module_label(where)}, from step {hits.since.min()}",
+                f"An optimizer holds it, but for {self.steps} steps in a row it ran only under "
+                f"no_grad(), while other layers trained. {also_affected(parts, where)}",
+                "if it should learn, call it outside no_grad(). If not, call "
+                "requires_grad_(False) on it.",
             )
 
     def _only_penalty(self, block: Block) -> Iterator[Candidate]:
