@@ -292,6 +292,65 @@ def test_a_corrupt_stretch_that_looked_like_new_data_is_undone(change, end, on_d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("change", "is_source"), [("mixture", True), ("shuffled", False)])
+def test_data_that_recurs_is_trained_on_if_it_can_be_learnt(change, is_source):
+    watched = Text(lambda step: change if step // 40 in (2, 4, 6) else None)
+    with watched.watch() as run:
+        watched.train(range(290))
+    assert [cause for _, cause in actions(run)].count("restore") == 1
+    is_applied = [not is_same(watched.states[s], watched.states[s + 1]) for s in range(240, 280)]
+    assert is_applied == [is_source] * 40
+
+
+@pytest.mark.slow
+def test_the_noise_of_a_new_level_is_not_taken_for_a_second_change():
+    class Dropped(Training):
+        def loss(self, step):
+            random = torch.Generator().manual_seed(step)
+            noise = 1 + (0.1 if step >= 80 else 0.25) * torch.randn((), generator=random)
+            level = 2.0 if step >= 80 else 0.2 + 2 * 0.9**step
+            loss = super().loss(step)
+            first_few = {80: 0.89, 81: 1.0, 82: 1.02, 83: 0.99}
+            return loss - loss.detach() + level * first_few.get(step, noise)
+
+    training = Dropped()
+    training.optimizer.param_groups[0]["lr"] = 1e-4
+    with training.watch() as run:
+        training.train(range(100))
+    assert not actions(run)
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        slow(lambda layer: layer.reset_parameters(), []),
+        slow(lambda layer: layer.weight.mul_(layer.weight.abs() > 0.6), []),
+        slow(lambda layer: layer.weight.mul_(-30), [(85, "skip"), (89, "restore")]),
+    ],
+)
+def test_the_scripts_own_edit_of_a_weight_stands_unless_it_ruins_the_model(edit, expected):
+    training = Text()
+    with training.watch() as run:
+        training.train(range(85))
+        with torch.no_grad():
+            edit(training.model[2])
+        training.train(range(85, 95))
+    assert training.losses[85] > 1.5 * training.losses[84]
+    assert actions(run) == expected
+
+
+@pytest.mark.slow
+def test_a_loop_that_clamps_its_weights_is_still_guarded():
+    def clamp():
+        training.model[2].weight.detach().clamp_(-5, 5)
+
+    training = Text(lambda step: "shuffled" if 80 <= step < 90 else None)
+    with training.watch() as run:
+        training.train(range(98), clamp)
+    assert restored_step(run) == 80
+
+
+@pytest.mark.slow
 def test_a_moderate_jump_from_damaged_weights_is_not_taken_for_new_data():
     training = Text(lambda step: "damage" if step == 85 else None)
     with training.watch() as run:

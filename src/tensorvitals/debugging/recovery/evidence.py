@@ -18,6 +18,7 @@ from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.snapshot import Snapshot, TrainingState, with_inner
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.measure import measure_all
+from tensorvitals.torch_internals import version_of
 
 _RESTART_FACTOR = 3  # by which a warm restart raises the rate, at least
 _MAX_LOSS_FORMS = 8  # with more, the loss's graph depends on the data
@@ -58,13 +59,18 @@ class EvidenceCollector(StepListener):
     Attributes:
         state: The tensors that are being trained.
         tokens: The samples or tokens of the open step.
+        was_edited: Whether the script wrote to a trained weight before this step's update, and did
+            not before the previous one. Writes through `.data` do not show.
         divisor: By which the sum of a step's losses is divided for `Evidence.loss`.
     """
 
     def __init__(self, watcher: Watcher, dispatcher: RecordDispatcher) -> None:
         self.state = TrainingState([], watcher.config.model_index.buffers, [])
         self.tokens = 0
+        self.was_edited = False
         self.divisor = 1.0
+        self._versions: list[int] = []  # of the trained weights, after the latest update
+        self._edited_at = -math.inf
         self._most_backwards = 1  # in any step
         self._divides_losses = False  # the loop, by the number of micro-batches
         self._watcher = watcher
@@ -106,9 +112,17 @@ class EvidenceCollector(StepListener):
                 self._loss_forms.add(len(loss_nodes))
                 self._has_new_loss = True
 
+    def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
+        self.accept_weights()
+
+    def accept_weights(self) -> None:
+        """Take the writes to the weights so far for ours or the optimizer's."""
+        self._versions = list(map(version_of, self.state.weights))
+
     def collect(self, optimizer: OptimizerHook, recent: RecentRange) -> Evidence:
         """Return what the step itself shows. Call it once a step."""
         self._is_collected = True
+        self._find_edit()
         self._find_trained()
         was_replaced = self._was_replaced
         self._was_replaced = False
@@ -149,6 +163,12 @@ class EvidenceCollector(StepListener):
             self._divides_losses = 0 < total / self.divisor < recent.mean * growth ** (1 / 3)
         if not self._divides_losses:
             self.divisor *= growth
+
+    def _find_edit(self) -> None:
+        step = self._dispatcher.step
+        is_edited = self._versions != list(map(version_of, self.state.weights))
+        self.was_edited = is_edited and step > self._edited_at + 1  # some loops clamp at every step
+        self._edited_at = step if is_edited else self._edited_at
 
     def _find_trained(self) -> None:
         """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""

@@ -13,13 +13,14 @@ _WINDOW = 16  # steps that show the noise, or that the loss has settled
 _OF_FIRST = 2.5
 _OF_USUAL = 5  # for a pretrained model, whose first loss was low already
 _UNLEARNT = 2 / 3  # of the first loss
+_LEARNT = 0.85  # of the first loss: below it, the data holds something to learn
 _EXPLAINED = 0.6  # of a rise, by `Evidence.gain`. Where the loss is convex, damage gives 1 or more
 
 
 def may_be_new_data(evidence: Evidence, usual: RecentRange) -> bool:
     """Return whether an outlier is moderate, and its gradient does not point back to a snapshot."""
     is_damage = evidence.gain > _EXPLAINED * (evidence.loss - usual.mean)
-    return _is_moderate(evidence.loss, evidence.norm, usual) and not is_damage
+    return is_moderate(evidence.loss, evidence.norm, usual) and not is_damage
 
 
 class Jump:
@@ -46,7 +47,7 @@ class Jump:
 
     def is_bearable(self, evidence: Evidence) -> bool:
         """Return whether to apply a step. The limits are wide, since new data varies too."""
-        return _is_moderate(evidence.loss / 2, evidence.norm / 2, self._usual)
+        return is_moderate(evidence.loss / 2, evidence.norm / 2, self._usual)
 
     def add(self, evidence: Evidence) -> None:
         self._skips_in_a_row = 0
@@ -57,6 +58,11 @@ class Jump:
         """Return whether there were only a few outliers, and the loss is as it was before them."""
         later = [one.loss for one in self.steps[_FEW:]]
         return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
+
+    def was_learnable(self) -> bool:
+        """Return whether the model came to do better than guessing, before the data ended."""
+        losses = [one.loss for one in self.steps[-_WINDOW : -2 * _FEW]]
+        return len(losses) >= _FEW and fmean(losses) < _LEARNT * self._usual.first_loss
 
     def wants_trial(self, is_last: bool) -> bool:
         """Return whether the coming step should run on the snapshot. Call it once a step.
@@ -110,14 +116,17 @@ class Jump:
     def _has_changed_again(self, losses: list[float]) -> bool:
         """When the old data is back, the loss jumps again, or the gradient turns back at once."""
         size = losses[0] - self._usual.mean
-        if _steps_up(losses, 0.1 * size, 4):
+        # A few steps do not show their own noise, which is no less than the usual one.
+        noise = self._usual.noise_at(losses[0]) if len(losses) < _WINDOW else 0.0
+        if _steps_up(losses, max(0.1 * size, 2 * noise), 4):
             return True
         # The estimated loss of the snapshot, negated.
         merits = [one.gain - one.loss for one in self.steps]
         return self._points_back(losses, _EXPLAINED) and _steps_up(merits, 0.05 * size, 2.5)
 
 
-def _is_moderate(loss: float, norm: float, usual: RecentRange) -> bool:
+def is_moderate(loss: float, norm: float, usual: RecentRange) -> bool:
+    """Return whether a step is about as bad as an untrained model's, at most."""
     highest = max(_OF_FIRST * usual.first_loss, _OF_USUAL * usual.mean)
     return loss <= highest and norm <= usual.norm_limit()
 

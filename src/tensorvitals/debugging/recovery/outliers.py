@@ -112,6 +112,10 @@ class RecentRange:
             return math.inf
         return _NORM_FACTOR * max(self._largest_norm, self._least_norm) / strictness
 
+    def noise_at(self, loss: float) -> float:
+        """Return the noise to expect of a higher loss, if it grows as the root of the loss."""
+        return self._loss.noise() * math.sqrt(loss / self.mean if loss > self.mean > 0 else 1)
+
     def is_mild(self, loss: float, norm: float) -> bool:
         """Return whether a step is not far worse than one on data that was not yet learnt."""
         return loss <= _MILD_FACTOR * self.first_loss and norm <= self.norm_limit()

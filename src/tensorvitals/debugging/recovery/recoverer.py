@@ -21,7 +21,7 @@ from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.recovery.actions import ActionLog
 from tensorvitals.debugging.recovery.evidence import Evidence, EvidenceCollector
 from tensorvitals.debugging.recovery.history import SavedStep, SnapshotHistory
-from tensorvitals.debugging.recovery.jumps import Jump, may_be_new_data
+from tensorvitals.debugging.recovery.jumps import Jump, is_moderate, may_be_new_data
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.rate import RateFactor
 from tensorvitals.debugging.recovery.rewinds import RewindPolicy
@@ -71,6 +71,7 @@ class Recoverer(StepListener):
         self._rose_at = -math.inf  # the last step with a growing gradient norm
         self._jump: Jump | None = None  # `_recent` stays as it was until this is decided
         self._undone_at = -math.inf
+        self._learnable_loss = MISSING  # the most that is expected of data which was undone once
         self._next_jump_snapshot = 0.0  # the first step at which a jump may take its own
         # Of the open step.
         self._evidence: Evidence | None = None
@@ -151,6 +152,8 @@ class Recoverer(StepListener):
     def _observe(self, optimizer: OptimizerHook) -> Evidence:
         history = self._history
         evidence = self._collector.collect(optimizer, self._recent)
+        if self._collector.was_edited and self._is_moderate_outlier(evidence):
+            evidence = evidence._replace(was_replaced=True)  # as by pruning, or a new head
         state = self._collector.state
         if evidence.was_replaced or self._is_snapshot_due(history.interval):
             history.plan(state, self._collector.tokens)
@@ -171,6 +174,13 @@ class Recoverer(StepListener):
             first_loss=self._start.loss,
             first_norm=self._start.norm,
         )
+
+    def _is_moderate_outlier(self, evidence: Evidence) -> bool:
+        """Return whether a step is one, and comes after an ordinary step."""
+        if self._jump is not None or self._skips.in_a_row:
+            return False
+        is_outlier = evidence.loss > self._recent.loss_limit()
+        return is_outlier and is_moderate(evidence.loss, evidence.norm, self._recent)
 
     def _snapshot_to_compare(self, evidence: Evidence) -> SavedStep | None:
         """Return the snapshot whose `gain` helps to explain a high loss, if there is one."""
@@ -249,6 +259,10 @@ class Recoverer(StepListener):
             self._renew_range(step)
         elif self._jump is not None:
             self._fault = None if self._jump.is_bearable(evidence) else outlier
+        elif evidence.loss <= self._learnable_loss and evidence.norm <= self._recent.norm_limit():
+            # It is one of several sources, which the model forgets while it trains on the others.
+            self._log.leave_alone(step)
+            self._recent.widen(evidence.loss)
         elif self._is_calm(step) and may_be_new_data(evidence, self._recent):
             if step >= self._next_jump_snapshot:  # or frequent outliers would cost too much time
                 self._next_jump_snapshot = step + evidence.interval
@@ -298,6 +312,8 @@ class Recoverer(StepListener):
 
     def _undo(self, step: int, jump: Jump, reason: str) -> None:
         self._undone_at = step
+        if jump.was_learnable():
+            self._learnable_loss = 2 * max(one.loss for one in jump.steps)
         self._rewinds.blame_data(jump.step, step)
         run_to_completion(self._restore, jump.saved)
         self._log.undo(step, f"the loss jumped at step {jump.step}, and {reason}", jump.saved.step)
@@ -355,6 +371,7 @@ class Recoverer(StepListener):
     def _restore(self, saved: SavedStep) -> None:
         self._jump = None
         saved.snapshot.restore()
+        self._collector.accept_weights()
         while self._history.saved[-1] is not saved:
             self._history.drop(self._history.saved[-1])
         self._recent = copy.deepcopy(saved.recent)
