@@ -132,6 +132,18 @@ def closed_gate():
 
 
 @case()
+def confident_sigmoid_router():
+    def forward(m, x):
+        weights, chosen = m.router(x).sigmoid().topk(1)
+        outputs = m.experts(x).view(len(x), 4, 4)
+        return weights * outputs[torch.arange(len(x)), chosen[:, 0]]
+
+    model = Net(forward, router=nn.Linear(16, 4), experts=nn.Linear(16, 16))
+    model.router.weight.data *= 40
+    return model, adam(model, 1e-2), loop()
+
+
+@case()
 def layer_scale_and_zero_head_with_warm_up():
     def forward(m, x):
         x = m.stem(x)

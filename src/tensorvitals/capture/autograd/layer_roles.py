@@ -11,6 +11,8 @@ _MARK = "tensorvitals.layer"
 _MAX_NODES = 20_000
 _NEARBY = 32  # nodes
 _SQUASHING = {"Tanh": "tanh", "Sigmoid": "sigmoid"}
+# A router picks some of its gates, and may normalise them.
+_SELECTING = RESHAPING | {"Topk", "Max", "Gather", "Scatter", "Div"}
 _SCORING = RESHAPING | {"Add", "Cat", "Div", "MaskedFill", "Mul", "Neg", "Where"}
 
 
@@ -56,7 +58,7 @@ class LayerRoles:
         return {"float16": sorted(self._float16), "gives": gives, "feeds": feeds, "gates": gates}
 
     def _trace_gates(self, factors: list[Node]) -> None:
-        for node in walk(factors, _NEARBY, lambda node: op(node) in RESHAPING):
+        for node in walk(factors, _NEARBY, lambda node: op(node) in _SELECTING):
             if op(node) == "Sigmoid":
                 self._gates.update(filter(None, map(_layer, [node, *operands(node)])))
 
