@@ -31,6 +31,8 @@ def each(cases):
 def is_expected(finding, case):
     """A rate of 0 is recorded at every step, so its rule speaks before the one on updates."""
     is_same_cause = (case.name, finding.kind) == ("learning_rate_stuck_at_zero", "bad_schedule")
+    # Rounding decides whether the logits or the projections cross their limit first.
+    is_same_cause |= (case.name, finding.kind) == ("attention_logit_growth", "attention_logits")
     return is_same_cause or matches(finding, case.expect)
 
 
