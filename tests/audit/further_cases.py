@@ -700,3 +700,58 @@ def model_returns_each_tokens_loss_under_a_tied_head():
 
     model = Mix(forward, embed=nn.Embedding(WORDS, WIDTH), project=nn.Linear(WIDTH, WIDTH))
     return model, lambda rng: model(words(rng))[:, :-1].mean()
+
+
+@case()
+def both_directions_share_a_tied_head():
+    def forward(m, ids):
+        forwards, backwards = m.rnn(m.embed(ids))[0].chunk(2, -1)
+        return F.linear(forwards, m.embed.weight), F.linear(backwards, m.embed.weight)
+
+    model = Mix(forward, embed=nn.Embedding(WORDS, WIDTH), rnn=gru(bidirectional=True))
+
+    def loss(rng):
+        ids = words(rng)
+        following, previous = model(ids)
+        return entropy(following[:, :-1], ids[:, 1:]) + entropy(previous[:, 1:], ids[:, :-1])
+
+    return model, loss
+
+
+def flat_logits(**options):
+    """Return a model with a tied head on flat positions, and a tagger that reads both ways."""
+
+    def forward(m, ids):
+        x = 0.3 * m.embed(ids)
+        return attend(x, **options).flatten(0, 1) @ m.embed.weight.T, m.tagger(x)[0]
+
+    model = Mix(forward, embed=nn.Embedding(WORDS, WIDTH), tagger=gru(bidirectional=True))
+
+    def loss(rng):
+        ids = words(rng)
+        logits, tags = model(ids[:, :-1])
+        return entropy(logits, ids[:, 1:]) + tags.square().mean()
+
+    return model, loss
+
+
+@case()
+def flat_logits_beside_a_tagger():
+    return flat_logits(is_causal=True)
+
+
+@case("future_leak", "", "scaled_dot")
+def flat_logits_with_no_mask():
+    return flat_logits()
+
+
+@case()
+def training_scores_only_the_words_of_the_batch():
+    def forward(m, ids):
+        logits = m.head(m.rnn(m.embed(ids))[0]) + m.prior
+        counts = torch.bincount(ids.flatten(), minlength=WORDS)
+        return logits - (counts + 1).log() if m.training else logits
+
+    return language_model(
+        Mix(forward, **text_layers(rnn=gru(), prior=nn.Parameter(torch.zeros(WORDS))))
+    )

@@ -184,18 +184,16 @@ def first_layer_in(region: Region, result: Result) -> int:
     raise NotApplicableError("the model's last layers have no output for each sample or position")
 
 
-def prediction_in(region: Region, result: Result, batch: Samples) -> tuple[int | None, int]:
-    """Return the `layer` and `slot` of the tensor that is nearest to what the loss reads.
+def returned_logits(region: Region, result: Result, batch: Samples) -> int | None:
+    """Return the slot of the logits that the loss reads, if they are more than a head's output.
 
-    That is a layer's output, unless the model's own code makes the logits that it returns. Other
-    outputs may depend on the labels, or on the other samples, as a contrastive loss does.
+    Other outputs may depend on the labels, or on the other samples, as a contrastive loss does.
     """
     slots = [slot for slot in result.logit_slots if slot in batch.call.gradients]
     is_summed = batch.supervision is not None and batch.supervision.is_head_summed
     lacks_head = not result.head_calls or (result.head_calls == 1 and is_summed)
-    if len(slots) == 1 and lacks_head and region.arrange(result.outputs[slots[0]]):
-        return None, slots[0]
-    return first_layer_in(region, result), 0
+    is_known = len(slots) == 1 and region.arrange(result.outputs[slots[0]]) is not None
+    return slots[0] if lacks_head and is_known else None
 
 
 def watched(result: Result, layer: int | None, slot: int) -> Tensor:
@@ -255,7 +253,7 @@ def repeats(trial: Trial, leak: Leak, changed: Variant, region: Region) -> bool:
     """Return whether another change also moves the leak's output beyond rounding, in one run."""
     baseline = trial.baseline(changed)
     before, after = (watched(one, leak.layer, leak.slot) for one in (baseline, trial.run(changed)))
-    return relative_change(region.masked(before), region.masked(after)) > JUMP * rounding(baseline)
+    return relative_change(region.masked(before), region.masked(after)) > rounding(baseline)
 
 
 def locate(

@@ -72,7 +72,7 @@ class _Setup:
 # Each experiment, by the kind that it checks and its method. The likeliest faults come first.
 EXPERIMENTS: dict[tuple[str, str], Callable[[_Setup], Outcome]] = {
     ("future_leak", "positions"): lambda s: check_future(s.trial, s.batch, s.regression_offset),
-    ("sample_leak", "documents"): lambda s: sample_leak.check_documents(s.trial, s.batch),
+    ("sample_leak", "documents"): lambda s: sample_leak.check_documents(s.trial),
     ("sample_leak", "rows"): lambda s: sample_leak.check_rows(s.trial, s.batch),
     ("padding_leak", "inputs"): lambda s: padding_leak.check_padding(s.trial, s.batch, s.previous),
     ("eval_mismatch", "dropout"): lambda s: eval_mismatch.check_dropout(s.trial),

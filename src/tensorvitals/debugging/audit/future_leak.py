@@ -1,6 +1,7 @@
 """Changes later positions of a sequence, and checks that earlier predictions stay the same."""
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,18 @@ from torch import Tensor
 from tensorvitals.capture.supervision.batch import Argument
 from tensorvitals.capture.supervision.targets import IGNORED
 from tensorvitals.core.checks import Deviation
-from tensorvitals.debugging.audit.compare import Leak, Region, find_leak, prediction_in, repeats
+from tensorvitals.debugging.audit.compare import (
+    Leak,
+    Region,
+    find_leak,
+    first_layer_in,
+    repeats,
+    returned_logits,
+)
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
 from tensorvitals.debugging.audit.trial import Mode, NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.tracing.sandbox import ModelError
 
 # Where each row is cut, as a fraction of its supervised positions. They differ so that attention
 # within blocks cannot hide behind a block's border.
@@ -74,14 +83,14 @@ def check_future(
             return Variant(embedded=(sequence, with_other(chosen)), mode=mode)
         return Variant(samples.replacing(prediction.argument, with_other(chosen)), mode=mode)
 
-    leak = _leak_in_every_call(trial, batch, change(is_changed), region)
+    leak = _find_in_logits(trial, batch, change(is_changed), region)
     if leak is not None and (cuts != cuts[leak.row]).any():
         # A model that mixes rows, as in mixup, shows one row's change before another's cut.
         in_all_rows, before_cut = split(cuts[leak.row])
         if not repeats(trial, leak, change(in_all_rows), before_cut):
             for cut in cuts[cuts >= 0].unique():
                 is_changed, region = split(cut)
-                if leak := _leak_in_every_call(trial, batch, change(is_changed), region):
+                if leak := _find_in_logits(trial, batch, change(is_changed), region):
                     break
     is_text = not sequence.is_floating_point()
     units, outputs = ("tokens", "logits") if is_text else ("time steps", "output")
@@ -96,7 +105,7 @@ def check_future(
     mechanism = leak.cause.mechanism if leak.cause else None
     is_certain = mechanism is not None and mechanism not in _OFTEN_INTENDED
     problem = mechanism if mechanism in ("attention", *_OFTEN_INTENDED) else "other"
-    if is_certain and _is_autoencoder(trial, batch, sequence, with_other(is_changed), region):
+    if is_certain and _is_autoencoder(trial, sequence, with_other(is_changed), region):
         problem = "encoder"
         is_certain = False
     deviation = Deviation(
@@ -122,14 +131,26 @@ def sees_future_in_eval(trial: Trial) -> bool:
     return False
 
 
-def _leak_in_every_call(
-    trial: Trial, batch: Samples, variant: Variant, region: Region
-) -> Leak | None:
+def _find_in_logits(trial: Trial, batch: Samples, variant: Variant, region: Region) -> Leak | None:
+    """Look in the returned logits where the model's own code makes them, or else in the head's."""
+    slot = returned_logits(region, trial.baseline(variant), batch)
+    if slot is None:
+        return _leak_in_every_call(trial, variant, region)
+    if (leak := find_leak(trial, variant, region, None, slot)) is None:
+        return None
+    with contextlib.suppress(ModelError, NotApplicableError):
+        if repeats(trial, leak, replace(variant, mode="eval"), region):
+            return leak
+    # Training may add a term from the whole batch on purpose, as a sampled softmax does.
+    return _leak_in_every_call(trial, variant, region)
+
+
+def _leak_in_every_call(trial: Trial, variant: Variant, region: Region) -> Leak | None:
     """A head may also be called for another task, such as predicting the previous token."""
     baseline = trial.baseline(variant)
-    first, slot = prediction_in(region, baseline, batch)
-    leak = find_leak(trial, variant, region, first, slot)
-    for layer in range((first or 0) + 1, baseline.head_calls) if leak else ():
+    first = first_layer_in(region, baseline)
+    leak = find_leak(trial, variant, region, first)
+    for layer in range(first + 1, baseline.head_calls) if leak else ():
         with contextlib.suppress(NotApplicableError):
             has_region = region.arrange(baseline.layers[layer]) is not None
             if has_region and find_leak(trial, variant, region, layer) is None:
@@ -137,9 +158,7 @@ def _leak_in_every_call(
     return leak
 
 
-def _is_autoencoder(
-    trial: Trial, batch: Samples, sequence: Tensor, changed: Tensor, region: Region
-) -> bool:
+def _is_autoencoder(trial: Trial, sequence: Tensor, changed: Tensor, region: Region) -> bool:
     """Return whether the model samples a code for each row, or decodes causally after encoding."""
     baseline = trial.baseline(Variant())
     if any(event.op in _NORMAL_DRAWS and event.is_vectors for event in baseline.events):
@@ -155,7 +174,7 @@ def _is_autoencoder(
     index, length = lookups[-1]
     decoded = Variant(embedded=(sequence[:, :length], changed[:, :length]), first_lookup=index)
     with contextlib.suppress(NotApplicableError):
-        return _leak_in_every_call(trial, batch, decoded, region) is None
+        return _leak_in_every_call(trial, decoded, region) is None
     return False
 
 

@@ -81,6 +81,8 @@ class LeakMap:
             watched(result, self.leak.layer, self.leak.slot).float()
             for result in (self.trial.baseline(variant), self.trial.run(variant))
         )
+        if before.shape != after.shape:  # as when the changed sample was the last of its class
+            return None, ""
         difference = (after - before).abs().nan_to_num(0, 0)
         difference[difference < LEAST_MOVEMENT * before.abs().nanmedian()] = 0
         forbidden = self.forbidden(changed)

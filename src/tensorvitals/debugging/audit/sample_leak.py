@@ -12,7 +12,8 @@ from tensorvitals.debugging.audit.compare import (
     Leak,
     Region,
     find_leak,
-    prediction_in,
+    first_layer_in,
+    returned_logits,
     watched,
 )
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
@@ -51,7 +52,10 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
 
     variant = change(rows == 0)
     region = Region(rows > 0)
-    leak = find_leak(trial, variant, region, *prediction_in(region, trial.baseline(variant), batch))
+    baseline = trial.baseline(variant)
+    slot = returned_logits(region, baseline, batch)
+    layer = first_layer_in(region, baseline) if slot is None else None
+    leak = find_leak(trial, variant, region, layer, slot or 0)
     if leak is None:
         return Outcome("replacing one row of the batch did not move the outputs of the others")
     if not _are_rows_samples(trial, batch, leak):
@@ -68,7 +72,7 @@ def check_rows(trial: Trial, batch: Samples) -> Outcome:
     return _outcome("rows", evidence, leak_map, is_certain)
 
 
-def check_documents(trial: Trial, batch: Samples) -> Outcome:
+def check_documents(trial: Trial) -> Outcome:
     """Change the first of the documents that are packed into each row."""
     samples = trial.samples
     tokens = samples.roles.tokens
@@ -96,7 +100,7 @@ def check_documents(trial: Trial, batch: Samples) -> Outcome:
         return Variant(embedded=(ids, changed), mode="fixed_norms")
 
     variant = change(is_changed)
-    leak = find_leak(trial, variant, region, *prediction_in(region, trial.baseline(variant), batch))
+    leak = find_leak(trial, variant, region, first_layer_in(region, trial.baseline(variant)))
     if leak is None:
         return Outcome("changing one packed document did not move the outputs of the later ones")
     span = is_changed[leak.row].nonzero()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -244,6 +245,7 @@ class _Tracer(OpTracer):
         self._select = select
         self._head = samples.supervision.head if samples.supervision else None
         self._classes = samples.supervision.classes if samples.supervision else None
+        self._flattened: tuple[int, ...] = ()  # the rows and positions that were last made one
         self._sizes = set(samples.main.tensor.shape) if samples.main else set()
         self._token_shape = samples.roles.tokens.tensor.shape if samples.roles.tokens else None
         self._result = Result()
@@ -267,8 +269,7 @@ class _Tracer(OpTracer):
             self._record(name, None, first)
             self._returns[name] += 1
             if first is not None and name == self._head and self._result.head_calls < _LAST_LAYERS:
-                self._result.layers.append(self._narrowed(first))
-                self._result.head_calls += 1
+                self._add_head_call(first)
             elif first is not None and _has_weights(self._model_copy.modules[name]):
                 self._last_layers.append(self._narrowed(first))
 
@@ -302,9 +303,32 @@ class _Tracer(OpTracer):
             integers = self._result.integers
             if first.shape == self._token_shape and len(integers) < _MAX_INTEGERS:
                 integers.append(first.clone())
+        if self._head is None and first is not None:
+            self._follow_tied_head(name, args, first)
         number = next((arg for arg in args if type(arg) in (int, float)), None)
         self._record(self.current_module, name, first, randomness, op.is_view, number)
         return returned
+
+    def _add_head_call(self, logits: Tensor) -> None:
+        self._result.layers.append(self._narrowed(logits))
+        self._result.head_calls += 1
+
+    def _follow_tied_head(self, name: str, args: tuple[Any, ...], result: Tensor) -> None:
+        """Count a product with the embedding's matrix, as by `F.linear`, as a call of the head."""
+        if name in ("view", "unsafe_view") and (args[0].ndim, result.ndim) == (3, 2):
+            self._flattened = args[0].shape[:2]
+        if name not in ("mm", "addmm") or result.size(1) != self._classes:
+            return
+        modules = self._model_copy.modules
+        is_tied = any(
+            (one.embedding_dim, one.num_embeddings) == args[-1].shape
+            for one in modules.values()
+            if isinstance(one, nn.Embedding)
+        )
+        is_layer = isinstance(modules.get(self.current_module), nn.Linear)
+        if is_tied and not is_layer and self._result.head_calls < _LAST_LAYERS:
+            is_flat = math.prod(self._flattened) == len(result) > 1
+            self._add_head_call(result.unflatten(0, self._flattened) if is_flat else result)
 
     def _with_choice(
         self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any
