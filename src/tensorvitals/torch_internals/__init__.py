@@ -25,6 +25,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 jit_tracer: Callable[[], object] = torch._C._get_tracing_state
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 is_func_wrapper: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+outside_func_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
 
 
 def is_inside_function() -> bool:

@@ -116,5 +116,5 @@ class Reseeding(StepListener):
 
 
 def _state() -> int:
-    with torch_internals.unobserved():
+    with torch_internals.unobserved(), torch_internals.outside_func_transforms():
         return hash(torch.get_rng_state().numpy().tobytes())
