@@ -1,5 +1,6 @@
 """Checkpoints that match too little, and weights or buffers that were never filled."""
 
+import inspect
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +34,7 @@ def test_listeners_hear_of_loads_into_the_model_or_its_optimizer_during_the_run(
         if step in loads:
             loads[step].load_state_dict(loads[step].state_dict())
 
-    original = torch.nn.Module.load_state_dict
+    original = inspect.unwrap(torch.nn.Module.load_state_dict)
     with vitals.watch(model, optimizer, dir=tmp_path) as run:
         run._watcher.listeners.extend([Listener()])
         kit.loop(steps=7, before=load)(model, optimizer, run.log)
