@@ -1,6 +1,5 @@
 """Detects layers that output only zeros: dead ReLUs, and spiking neurons that do not fire."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -89,9 +88,10 @@ class DeadUnits(LayerRule):
             # Backward stops at the last of these layers, so the earlier ones get no gradient.
             evidence = f"its output averaged {hits.at(output.mean)[-1]:.3g} and almost no "
             evidence += "gradient came back through the function that follows"
-            found = self._describe(output, hits, -1, True, "feeds dead units", evidence)
-            finding = dataclasses.replace(found.finding, cause=FEEDS_DEAD_UNITS)
-            yield _unless_rl_improves(block, found._replace(finding=finding))
+            found = self._describe(
+                output, hits, -1, True, "feeds dead units", evidence, FEEDS_DEAD_UNITS
+            )
+            yield _unless_rl_improves(block, found)
 
     def _dead_fractions(self, block: Block, output: StatsGrid, is_sparse: Mask) -> Floats:
         self._dead_fraction = pad_columns(self._dead_fraction, len(output.series))
@@ -129,6 +129,7 @@ class DeadUnits(LayerRule):
         is_certain: bool,
         what: str,
         evidence: str,
+        cause: str | None = None,
     ) -> Candidate:
         names = hits.names(output)
         where = names[chosen]
@@ -141,6 +142,7 @@ class DeadUnits(LayerRule):
             f"For {self.steps} steps in a row, {evidence} (limit {self.share:.0%}). "
             f"{also_affected(names, where)}",
             _ADVICE,
+            cause=cause,
         )
 
 

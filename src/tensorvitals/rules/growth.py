@@ -1,6 +1,5 @@
 """Detects activations that grow without bound, and updates too large for their weights."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -90,7 +89,7 @@ class ActivationGrowth(LayerRule):
         column = hits.columns[first]
         power = 0.5 if is_attention[column] and not is_slow else 1
         limit = self.factor**power * max(before[column], 1)
-        candidate = self.candidate(
+        return self.candidate(
             alarm_when,
             since,
             where,
@@ -100,11 +99,9 @@ class ActivationGrowth(LayerRule):
             "it feeds attention logits: normalise queries and keys, or lower the learning rate."
             if is_attention[column]
             else "lower the learning rate, add weight decay, or normalise this layer's output.",
+            cause=QUERIES_AND_KEYS if is_attention[column] else None,
+            slot=output.series[column].slot,
         )
-        cause = QUERIES_AND_KEYS if is_attention[column] else None
-        slot = output.series[column].slot
-        finding = dataclasses.replace(candidate.finding, cause=cause, slot=slot)
-        return candidate._replace(finding=finding)
 
 
 class UpdateSize(LayerRule):

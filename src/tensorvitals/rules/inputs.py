@@ -1,6 +1,5 @@
 """Detects problems in the model's inputs: a repeated batch, or badly scaled values."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -204,8 +203,7 @@ class InputScale(LayerRule):
         where, _, slot, _ = inputs.series[hits.columns[0]]
         headline = f"Input {slot} of {module_label(where)} {what}, from step {hits.since[0]}"
         details = f"For {self.steps} steps in a row, {evidence}."
-        candidate = self.candidate(when, hits.since[0], where, headline, details, advice)
-        return candidate._replace(finding=dataclasses.replace(candidate.finding, slot=slot))
+        return self.candidate(when, hits.since[0], where, headline, details, advice, slot=slot)
 
 
 def _is_norm(model: ModelInfo, series: SeriesKey) -> bool:

@@ -184,7 +184,7 @@ class NotUpdating(LayerRule):
         names = hits.names(update)
         worst = int(lost.argmax())
         where = names[worst]
-        candidate = self.candidate(
+        return self.candidate(
             ALWAYS,
             hits.since[worst],
             where,
@@ -194,9 +194,8 @@ class NotUpdating(LayerRule):
             f"{also_affected(names, where)}",
             "keep the weights in float32 and use autocast, or use an optimizer with float32 "
             "master weights or stochastic rounding.",
+            cause=ROUNDED_AWAY,
         )
-        finding = dataclasses.replace(candidate.finding, cause=ROUNDED_AWAY)
-        return candidate._replace(finding=finding)
 
     def _not_copied_back(self, block: Block) -> Iterator[Candidate]:
         weight = block.stats("weight")

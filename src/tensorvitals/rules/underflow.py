@@ -1,6 +1,5 @@
 """Detects gradients that are below float16's range, or below the optimizer's epsilon."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -60,7 +59,7 @@ class Underflow(LayerRule):
             names = hits.names(gradient)
             # Columns are in backward order, so the first is where the underflow begins.
             first = next((i for i, name in enumerate(names) if name), 0)
-            candidate = self.candidate(
+            yield self.candidate(
                 UNLESS_CONVERGED,
                 hits.since.min(),
                 names[first],
@@ -70,9 +69,8 @@ class Underflow(LayerRule):
                 f"(limit {self.share:.0%}, for {self.steps} steps), and none of the rest is far "
                 f"above 6e-08, the least that float16 holds. {also_affected(names, names[first])}",
                 "use torch.amp.GradScaler, or bfloat16.",
+                cause=BELOW_FLOAT16,
             )
-            finding = dataclasses.replace(candidate.finding, cause=BELOW_FLOAT16)
-            yield candidate._replace(finding=finding)
 
     def _below_eps(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")

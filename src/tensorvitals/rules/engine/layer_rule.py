@@ -155,7 +155,7 @@ class LayerRule(Rule):
                 yield finding
 
     def candidate(
-        self, alarm_when: frozenset[str], step: Any, where: str, *lines: str
+        self, alarm_when: frozenset[str], step: Any, where: str, *lines: str, **fields: Any
     ) -> Candidate:
         """Create a candidate finding.
 
@@ -164,9 +164,12 @@ class LayerRule(Rule):
             step: The step in which the fault began.
             where: The name of the module or parameter, or `""` for the whole model.
             *lines: The lines of the message, followed by the advice. Empty lines are dropped.
+            **fields: Further fields of the `Finding`, such as `cause` or `slot`.
         """
         message = "\n".join(line.strip() for line in lines[:-1] if line)
-        finding = self.finding(step=int(step), where=where, message=message, advice=lines[-1])
+        finding = self.finding(
+            step=int(step), where=where, message=message, advice=lines[-1], **fields
+        )
         return Candidate(finding, alarm_when)
 
     def covered(self, block: Block, grid: StatsGrid) -> Mask:
