@@ -10,14 +10,8 @@ from torch import Tensor
 
 from tensorvitals.core.utils.formatting import code_at
 from tensorvitals.debugging.audit.samples import Samples
-from tensorvitals.debugging.audit.trial import (
-    Event,
-    NotApplicableError,
-    Result,
-    Select,
-    Trial,
-    Variant,
-)
+from tensorvitals.debugging.audit.trial import NotApplicableError, Trial
+from tensorvitals.debugging.audit.variant import Event, Result, Select, Variant
 
 # Relative changes. Less than the first is no movement at all.
 LEAST_MOVEMENT = 1e-4

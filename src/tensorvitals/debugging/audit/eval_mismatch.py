@@ -16,14 +16,8 @@ from tensorvitals.debugging.audit.compare import (
     rounding,
 )
 from tensorvitals.debugging.audit.future_leak import sees_future_in_eval
-from tensorvitals.debugging.audit.trial import (
-    Event,
-    NotApplicableError,
-    Outcome,
-    Result,
-    Trial,
-    Variant,
-)
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Event, Result, Variant
 
 _ALWAYS_ON = re.compile(r"\btrain(ing)?\s*=\s*True\b|dropout\w*\([^()]*,[^(),]*,\s*True\b")
 _THRESHOLDS = ("gt", "ge", "lt", "le")

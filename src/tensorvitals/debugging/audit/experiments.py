@@ -26,8 +26,8 @@ from tensorvitals.debugging.audit.trial import (
     Outcome,
     OutOfTimeError,
     Trial,
-    Variant,
 )
+from tensorvitals.debugging.audit.variant import Variant
 from tensorvitals.debugging.tracing.limits import ResourceLimitError
 from tensorvitals.debugging.tracing.model_copy import ModelCopy
 from tensorvitals.debugging.tracing.sandbox import Isolation, ModelError

@@ -20,7 +20,8 @@ from tensorvitals.debugging.audit.compare import (
 )
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
-from tensorvitals.debugging.audit.trial import Mode, NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Mode, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
 
 # Where each row is cut, as a fraction of its supervised positions. They differ so that attention

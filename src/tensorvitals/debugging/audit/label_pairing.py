@@ -12,7 +12,8 @@ from tensorvitals.core.checks import checked
 from tensorvitals.core.label_facts import LABEL_OFFSET
 from tensorvitals.core.records import Fact
 from tensorvitals.debugging.audit.samples import Samples, other_values
-from tensorvitals.debugging.audit.trial import Trial, Variant
+from tensorvitals.debugging.audit.trial import Trial
+from tensorvitals.debugging.audit.variant import Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
 
 _CAUSAL = 100  # times more than earlier logits move, which is by rounding at most

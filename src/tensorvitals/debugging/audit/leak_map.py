@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tensorvitals.debugging.audit.compare import LEAST_MOVEMENT, Leak, Region, mask_of, watched
-from tensorvitals.debugging.audit.trial import OutOfTimeError, Trial, Variant
+from tensorvitals.debugging.audit.trial import OutOfTimeError, Trial
+from tensorvitals.debugging.audit.variant import Variant
 
 _MIN_GROUPS = 4
 _MAX_BORDERS = 4

@@ -24,7 +24,8 @@ from tensorvitals.debugging.audit.compare import (
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
-from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Result, Trial, Variant
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Result, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
 
 NO_PADDING = "the batch has no padding"

@@ -15,14 +15,8 @@ from tensorvitals.debugging.audit.compare import (
     sample_of,
 )
 from tensorvitals.debugging.audit.rounded_tables import unrounded_tables
-from tensorvitals.debugging.audit.trial import (
-    Event,
-    Key,
-    NotApplicableError,
-    Outcome,
-    Trial,
-    Variant,
-)
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Event, Key, Variant
 from tensorvitals.torch_internals import is_persistent
 
 # Relative RMS errors. Ordinary bfloat16 rounding reaches a few percent in a deep model.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorvitals.debugging.audit.trial import HALF_TYPES
+from tensorvitals.debugging.audit.variant import HALF_TYPES
 
 _FIRST_ROWS = 4
 _MAX_VALUES = 1 << 22

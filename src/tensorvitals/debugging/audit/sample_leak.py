@@ -19,7 +19,8 @@ from tensorvitals.debugging.audit.compare import (
 from tensorvitals.debugging.audit.future_leak import supervised_tokens
 from tensorvitals.debugging.audit.leak_map import LeakMap
 from tensorvitals.debugging.audit.samples import Samples, other_values
-from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
 
 _DOCUMENT_IDS = re.compile(r"doc|seq_id|sequence_id|segment_ids$|attention_mask")

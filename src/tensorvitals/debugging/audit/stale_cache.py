@@ -8,14 +8,8 @@ import torch
 from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import LEAST_MOVEMENT, relative_change
 from tensorvitals.debugging.audit.samples import Samples
-from tensorvitals.debugging.audit.trial import (
-    Mode,
-    NotApplicableError,
-    Outcome,
-    Result,
-    Trial,
-    Variant,
-)
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Mode, Result, Variant
 from tensorvitals.debugging.tracing.sandbox import ModelError
 from tensorvitals.torch_internals.pytree import have_equal_tensors, tensor_leaves
 

@@ -9,7 +9,8 @@ from tensorvitals.core.checks import Deviation
 from tensorvitals.debugging.audit.compare import Cause, largest_change, relative_change, rounding
 from tensorvitals.debugging.audit.samples import Samples
 from tensorvitals.debugging.audit.stale_state import carried_state, rows_continue
-from tensorvitals.debugging.audit.trial import Event, NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Event, Variant
 
 _LEAST_POSITIONS = 4
 _FEATURES = 64  # that are compared at each position

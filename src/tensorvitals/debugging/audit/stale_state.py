@@ -18,7 +18,8 @@ from tensorvitals.debugging.audit.compare import (
     rounding,
 )
 from tensorvitals.debugging.audit.samples import Samples
-from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial, Variant
+from tensorvitals.debugging.audit.trial import NotApplicableError, Outcome, Trial
+from tensorvitals.debugging.audit.variant import Variant
 from tensorvitals.torch_internals.pytree import have_equal_tensors, tensor_leaves, tree_map
 
 # With the state that the previous batch leaves when it runs on the newer weights.
