@@ -13,6 +13,7 @@ from tensorvitals.capture.autograd.walk import op, root_nodes, walk
 from tensorvitals.capture.backends import Number, OnDevice, as_scale
 from tensorvitals.capture.hooks.optimizer import OptimizerHook
 from tensorvitals.capture.listener import StepListener
+from tensorvitals.capture.loss_weights import LossWeights
 from tensorvitals.capture.model_index import TensorRefs
 from tensorvitals.capture.recorder import Recorder
 from tensorvitals.capture.step import Step
@@ -47,6 +48,7 @@ class LossTracker(StepListener):
     ) -> None:
         self.accumulation = AccumulationScale()  # of the first series
         self.scaler: torch.amp.GradScaler | None = None  # the latest to scale a loss
+        self.weights = LossWeights(recorder.sink)
         self._recorder = recorder
         self._optimizers = optimizers
         self._parameters = parameters
@@ -102,6 +104,9 @@ class LossTracker(StepListener):
         node = self._node_before_scaling
         self._node_before_scaling = None
         step.loss = loss
+        self.weights.follow(
+            step.number, node if recorder.is_scaled else getattr(roots, "grad_fn", None)
+        )
         if self._embeddings and is_surrogate(roots, self._embeddings):
             step.loss = self._cached_loss
             if step.loss is not None and not self._is_cached_loss_held:

@@ -34,6 +34,7 @@ FIRST_STEPS = "first_steps"  # the kind of the fact with which a later resume is
 RECOVERY = "recovery"  # the kind of the facts and findings that tell what a recovery did
 WORST_OF_STEPS = "worst_of_steps"  # an event: one choice of the worst samples spans steps
 OBJECTIVE_PART = "objective_part"  # the kind of the fact that gives a loss series' "module"
+LOSS_WEIGHT = "loss_weight"  # the kind of the fact that a "term"'s weight went "from" and "to"
 WORKLOAD = "workload"  # the kind of the fact with a step's "samples", "tokens" and "flops"
 RESTARTING_ACTIONS = ("restore", "lower_rate", "accept")  # they outdate the baselines of rules
 MODES = ("train", "eval")

@@ -26,6 +26,7 @@ _RUINED = 10.0  # times the first loss, which no change of data explains
 _DOUBLED = 2.0  # the least factor of a climb that is an alarm with one sign of damage
 _BEYOND_CURRICULA = 2.3  # the same with no sign, after the noise is allowed for
 _BEYOND_STAGES = 2.75  # the same, if the noise could hide that it came in jumps
+_BEYOND_WEIGHT = 2.0  # the least factor of a climb that a weight in the loss leaves unexplained
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
 _MAX_PASSED = 10  # rises that came back, after which a run is taken to have them by nature
@@ -45,8 +46,9 @@ class Divergence(EarlyRule):
     has doubled with one sign, grown about 2.5 times or become erratic, unless the gradient norm
     stayed level. An alarm becomes a note if the loss comes back.
 
-    These are not reported: a rise during which validation improves and, below twice the first loss,
-    one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
+    These are not reported: a rise during which validation improves; below ten times the first loss,
+    one during which a weight in the loss grows about as much; and below twice the first loss, one
+    that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
     sequence length, or leaves out most of the loss's parts. Nor are the losses of reinforcement
     learning and GANs, and any that can be negative.
 
@@ -158,9 +160,15 @@ class Divergence(EarlyRule):
     def _is_explained(self, names: tuple[str, ...], climb: Climb) -> bool:
         if self._has_improved(names, climb):
             return True
+        # A weight raises the loss at most by its own factor, unless it was 0.
+        weighting = self._weighting(climb)
+        highest = min(_BEYOND_WEIGHT * weighting * climb.low, _RUINED * self._first)
+        if 1 < weighting < math.inf and climb.high < highest:
+            return True
         return climb.high < _FAR_WORSE * max(self._first, climb.low) and (
             # As in each epoch of a model that memorises, or after a cut of the learning rate.
             climb.high < climb.dropped_from * (1 + self.rise) < self._first
+            or weighting == math.inf
             or self._is_scheduled(names, climb)
             or self._is_in_a_lesser_part(names, climb)
         )
@@ -175,12 +183,13 @@ class Divergence(EarlyRule):
         gradient = math.nan if has_new_inputs else self._growth(roles.gradient_norm(names), climb)
         validation = self._growth(next(iter(roles.validation_losses(names)), None), climb)
         of_gradient = f"the gradient norm grew {gradient:.3g} times"
+        has_risen = rise > 1.5 * self._weighting(climb)
         signs = [
             (weights > 2 or weights < 0.5, f"the weights' size changed {weights:.3g} times"),
             (gradient > 2 * rise, of_gradient),
             (gradient > 4 * rise, of_gradient),
             (validation > math.sqrt(rise), f"the validation loss grew {validation:.3g} times"),
-            (climb.high > 0.9 * self._first and rise > 1.5, "the loss lost all its progress"),
+            (climb.high > 0.9 * self._first and has_risen, "the loss lost all its progress"),
         ]
         return [text for holds, text in signs if holds]
 
@@ -196,6 +205,11 @@ class Divergence(EarlyRule):
             return climb.high >= max(_BEYOND_STAGES * climb.low, self._first)
         factor = _DOUBLED if has_sign else _BEYOND_CURRICULA * math.exp(climb.noise)
         return climb.is_erratic or climb.high >= factor * climb.low
+
+    def _weighting(self, climb: Climb) -> float:
+        """Return the factor by which the script raised a weight in the loss during the climb."""
+        first = climb.start - (climb.end - climb.start) / 4
+        return self._circumstances.loss_weight_rise(first, climb.end).factor
 
     def _growth(self, name: str | None, climb: Climb) -> float:
         """Return the factor by which a metric grew with the loss, or NaN where that is unknown."""
