@@ -236,9 +236,8 @@ class Text(Training):
         chain = (torch.arange(256) < {"mixture": 128, "stage": 256}.get(change, 0)).long()
         y = torch.multinomial(self.chains[chain, x], 1, generator=random)[:, 0]
         y = {"shuffled": y.roll(1), "constant": 0 * y}.get(change, y)
-        if change == "damage":
-            self.model[2].weight.data.add_(0.6 * torch.randn(16, 16, generator=random))
-        loss = F.cross_entropy(logits := self.model(x), y) * (2 if change == "weight" else 1)
+        self.optimizer.param_groups[0]["lr"] = 1.5 if change == "damage" else 0.01
+        loss = F.cross_entropy(logits := self.model(x), y) * (4 if change == "weight" else 1)
         return loss + 10 * logits.square().mean() if change == "term" else loss
 
 
@@ -303,6 +302,15 @@ def test_data_that_recurs_is_trained_on_if_it_can_be_learnt(change, is_source):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("corruption", ["shuffled", "constant"])
+def test_a_source_that_was_undone_does_not_let_corrupt_data_in(corruption):
+    watched = Text(lambda step: {2: "mixture", 4: corruption}.get(step // 40))
+    with watched.watch():
+        watched.train(range(212))
+    assert max(watched.losses[-5:]) < 1.15 * max(watched.losses[155:160])
+
+
+@pytest.mark.slow
 def test_the_noise_of_a_new_level_is_not_taken_for_a_second_change():
     class Dropped(Training):
         def loss(self, step):
@@ -325,6 +333,8 @@ def test_the_noise_of_a_new_level_is_not_taken_for_a_second_change():
     [
         slow(lambda layer: layer.reset_parameters(), []),
         slow(lambda layer: layer.weight.mul_(layer.weight.abs() > 0.6), []),
+        (lambda layer: layer.weight.data.mul_(0.1), []),
+        slow(lambda layer: layer.weight.data.add_(0.6 * torch.randn(16, 16)), []),
         slow(lambda layer: layer.weight.mul_(-30), [(85, "skip"), (89, "restore")]),
     ],
 )
@@ -340,19 +350,19 @@ def test_the_scripts_own_edit_of_a_weight_stands_unless_it_ruins_the_model(edit,
 
 
 @pytest.mark.slow
-def test_a_loop_that_clamps_its_weights_is_still_guarded():
-    def clamp():
-        training.model[2].weight.detach().clamp_(-5, 5)
-
+@pytest.mark.parametrize(
+    "write", [lambda weight: weight.detach().clamp_(-5, 5), lambda weight: weight.data.mul_(0.999)]
+)
+def test_a_loop_that_clamps_or_decays_its_weights_is_still_guarded(write):
     training = Text(lambda step: "shuffled" if 80 <= step < 90 else None)
     with training.watch() as run:
-        training.train(range(98), clamp)
+        training.train(range(98), lambda: write(training.model[2].weight))
     assert restored_step(run) == 80
 
 
 @pytest.mark.slow
 def test_a_moderate_jump_from_damaged_weights_is_not_taken_for_new_data():
-    training = Text(lambda step: "damage" if step == 85 else None)
+    training = Text(lambda step: "damage" if step == 84 else None)
     with training.watch() as run:
         training.train(range(95))
     assert training.losses[85] < 2 * training.losses[0]

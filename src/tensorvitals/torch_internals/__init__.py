@@ -255,8 +255,8 @@ def current_cuda_stream(index: int) -> int:
     return handle
 
 
-def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Return each tensor's L2 norm, computed in `dtype`. On CUDA many share a launch."""
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Return each tensor's L2 norm, in `dtype` or its own. On CUDA many share a launch."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 

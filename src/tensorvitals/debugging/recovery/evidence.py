@@ -14,11 +14,11 @@ from tensorvitals.capture.step_cost import count_tokens
 from tensorvitals.capture.watcher import Watcher
 from tensorvitals.core.module_names import is_within
 from tensorvitals.core.records import NAN
+from tensorvitals.debugging.recovery.edits import WeightEdits
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.snapshot import Snapshot, TrainingState, with_inner
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 from tensorvitals.stats.measure import measure_all
-from tensorvitals.torch_internals import version_of
 
 _RESTART_FACTOR = 3  # by which a warm restart raises the rate, at least
 _MAX_LOSS_FORMS = 8  # with more, the loss's graph depends on the data
@@ -58,19 +58,16 @@ class EvidenceCollector(StepListener):
 
     Attributes:
         state: The tensors that are being trained.
+        edits: The script's own writes to them.
         tokens: The samples or tokens of the open step.
-        was_edited: Whether the script wrote to a trained weight before this step's update, and did
-            not before the previous one. Writes through `.data` do not show.
         divisor: By which the sum of a step's losses is divided for `Evidence.loss`.
     """
 
     def __init__(self, watcher: Watcher, dispatcher: RecordDispatcher) -> None:
         self.state = TrainingState([], watcher.config.model_index.buffers, [])
+        self.edits = WeightEdits()
         self.tokens = 0
-        self.was_edited = False
         self.divisor = 1.0
-        self._versions: list[int] = []  # of the trained weights, after the latest update
-        self._edited_at = -math.inf
         self._most_backwards = 1  # in any step
         self._divides_losses = False  # the loop, by the number of micro-batches
         self._watcher = watcher
@@ -113,16 +110,12 @@ class EvidenceCollector(StepListener):
                 self._has_new_loss = True
 
     def on_update_end(self, step: Step, optimizer: OptimizerHook) -> None:
-        self.accept_weights()
-
-    def accept_weights(self) -> None:
-        """Take the writes to the weights so far for ours or the optimizer's."""
-        self._versions = list(map(version_of, self.state.weights))
+        self.edits.accept()
 
     def collect(self, optimizer: OptimizerHook, recent: RecentRange) -> Evidence:
         """Return what the step itself shows. Call it once a step."""
         self._is_collected = True
-        self._find_edit()
+        self.edits.check(self._dispatcher.step)
         self._find_trained()
         was_replaced = self._was_replaced
         self._was_replaced = False
@@ -131,18 +124,19 @@ class EvidenceCollector(StepListener):
         if len(self._losses) > self._most_backwards:
             self._follow_accumulation(total, recent)
         loss = total / self.divisor
+        norm = self._gradient_norm(optimizer, recent)
         progress = self._dispatcher.progress
         has_new_targets = progress.follows_copy(self._dispatcher.step)
         return Evidence(
             loss=loss if self._losses and math.isfinite(loss) else MISSING,
-            norm=self._gradient_norm(optimizer, recent),
+            norm=norm,
             has_nan_weights=self._watcher.detector.step_has_nonfinite and self._has_nan_weights(),
             has_other_goal=self._has_several_losses
             or not progress.is_supervised
             or has_new_targets,
             was_replaced=was_replaced,
             is_warm_restart=self._follow_rate(optimizer),
-            has_new_loss=self._has_new_loss,
+            has_new_loss=self._has_new_loss or self._has_new_weight(loss, norm, recent),
         )
 
     def add_gain(self, evidence: Evidence, snapshot: Snapshot) -> Evidence:
@@ -164,11 +158,10 @@ class EvidenceCollector(StepListener):
         if not self._divides_losses:
             self.divisor *= growth
 
-    def _find_edit(self) -> None:
-        step = self._dispatcher.step
-        is_edited = self._versions != list(map(version_of, self.state.weights))
-        self.was_edited = is_edited and step > self._edited_at + 1  # some loops clamp at every step
-        self._edited_at = step if is_edited else self._edited_at
+    def _has_new_weight(self, loss: float, norm: float, recent: RecentRange) -> bool:
+        """Return whether a weight in the loss has just left 0, or has risen without harm."""
+        rise = self._watcher.loss.weights.rise
+        return rise == math.inf or (rise > 1 and recent.is_moderate(loss, norm))
 
     def _find_trained(self) -> None:
         """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""
@@ -186,6 +179,7 @@ class EvidenceCollector(StepListener):
             self._trained_ids = set(weights)
             holders = [holder for optimizer in optimizers for holder in with_inner(optimizer)]
             self.state = TrainingState(list(weights.values()), self.state.buffers, holders)
+            self.edits.follow(self.state.weights)
 
     def _follow_rate(self, optimizer: OptimizerHook) -> bool:
         """Return whether the rate has just jumped back up to a value that it had before."""

@@ -1,5 +1,6 @@
 """Follows a jump of the loss, to tell a change that lasts from a stretch of corrupt data."""
 
+import math
 from itertools import pairwise
 from statistics import fmean
 
@@ -9,18 +10,16 @@ from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 
 _FEW = 3  # steps: they show a second change, or are isolated outliers, or are skips in a row
 _WINDOW = 16  # steps that show the noise, or that the loss has settled
-# A model that does far worse than an untrained one is sure of other targets: they are corrupt.
-_OF_FIRST = 2.5
-_OF_USUAL = 5  # for a pretrained model, whose first loss was low already
 _UNLEARNT = 2 / 3  # of the first loss
-_LEARNT = 0.85  # of the first loss: below it, the data holds something to learn
 _EXPLAINED = 0.6  # of a rise, by `Evidence.gain`. Where the loss is convex, damage gives 1 or more
+_MEMORY_STEPS = 1000  # for which one jump bears on the next
+_SAME_SOURCE = 2  # times the highest loss of its earlier block
 
 
 def may_be_new_data(evidence: Evidence, usual: RecentRange) -> bool:
     """Return whether an outlier is moderate, and its gradient does not point back to a snapshot."""
     is_damage = evidence.gain > _EXPLAINED * (evidence.loss - usual.mean)
-    return is_moderate(evidence.loss, evidence.norm, usual) and not is_damage
+    return usual.is_moderate(evidence.loss, evidence.norm) and not is_damage
 
 
 class Jump:
@@ -33,12 +32,14 @@ class Jump:
     Attributes:
         step: The step of the first outlier.
         saved: The snapshot from before it.
+        is_repeat: Whether data like this has come before, and could be learnt.
         steps: What each applied step showed.
     """
 
-    def __init__(self, step: int, saved: SavedStep, usual: RecentRange) -> None:
+    def __init__(self, step: int, saved: SavedStep, usual: RecentRange, is_repeat: bool) -> None:
         self.step = step
         self.saved = saved
+        self.is_repeat = is_repeat
         self.steps: list[Evidence] = []
         self._usual = usual
         self._skips_in_a_row = 0
@@ -47,7 +48,7 @@ class Jump:
 
     def is_bearable(self, evidence: Evidence) -> bool:
         """Return whether to apply a step. The limits are wide, since new data varies too."""
-        return is_moderate(evidence.loss / 2, evidence.norm / 2, self._usual)
+        return self._usual.is_moderate(evidence.loss / 2, evidence.norm / 2)
 
     def add(self, evidence: Evidence) -> None:
         self._skips_in_a_row = 0
@@ -60,9 +61,18 @@ class Jump:
         return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
 
     def was_learnable(self) -> bool:
-        """Return whether the model came to do better than guessing, before the data ended."""
-        losses = [one.loss for one in self.steps[-_WINDOW : -2 * _FEW]]
-        return len(losses) >= _FEW and fmean(losses) < _LEARNT * self._usual.first_loss
+        """Return whether the model beats guessing on the data that ended and the usual together.
+
+        On wrong targets it can do better only by doing worse on the right ones.
+        """
+        ended = [one.loss for one in self.steps[-_WINDOW : -2 * _FEW]]
+        if len(ended) < _FEW:
+            return False
+        latest = fmean(one.loss for one in self.steps[-_FEW:])
+        return (fmean(ended) + latest) / 2 < _UNLEARNT * self._usual.first_loss
+
+    def highest_loss(self) -> float:
+        return max(one.loss for one in self.steps)
 
     def wants_trial(self, is_last: bool) -> bool:
         """Return whether the coming step should run on the snapshot. Call it once a step.
@@ -125,10 +135,26 @@ class Jump:
         return self._points_back(losses, _EXPLAINED) and _steps_up(merits, 0.05 * size, 2.5)
 
 
-def is_moderate(loss: float, norm: float, usual: RecentRange) -> bool:
-    """Return whether a step is about as bad as an untrained model's, at most."""
-    highest = max(_OF_FIRST * usual.first_loss, _OF_USUAL * usual.mean)
-    return loss <= highest and norm <= usual.norm_limit()
+class EarlierJumps:
+    """Remembers how the latest jump ended, since corrupt data and hard sources both come back."""
+
+    def __init__(self) -> None:
+        self._undone_at = -math.inf
+        self._source_at = -math.inf
+        self._source_loss = MISSING
+
+    def add(self, step: int, jump: Jump, was_undone: bool) -> None:
+        if was_undone:
+            self._undone_at = step
+        self._source_at = step
+        self._source_loss = jump.highest_loss() if jump.was_learnable() else MISSING
+
+    def follows_undo(self, step: int) -> bool:
+        return step - self._undone_at < _MEMORY_STEPS
+
+    def may_be_source(self, step: int, loss: float) -> bool:
+        """Return whether an outlier is like recent data that could be learnt."""
+        return step - self._source_at < _MEMORY_STEPS and loss <= _SAME_SOURCE * self._source_loss
 
 
 def _steps_up(values: list[float], least: float, sigmas: float) -> bool:

@@ -11,6 +11,9 @@ _WARM_UP_VALUES = 12
 _NORM_FACTOR = 20  # over the largest recent norm
 _EARLY_FACTOR = 3
 _MILD_FACTOR = 5  # over the loss at the start
+# A model that does far worse than an untrained one is sure of other targets: they are corrupt.
+_OF_FIRST = 2.5
+_OF_USUAL = 5  # for a pretrained model, whose first loss was low already
 _WINDOW = 25  # losses in a mean
 _RISE = 0.05  # the least that counts, as a fraction of the loss
 _FADING = 0.998  # of the largest values, at each step
@@ -115,6 +118,11 @@ class RecentRange:
     def noise_at(self, loss: float) -> float:
         """Return the noise to expect of a higher loss, if it grows as the root of the loss."""
         return self._loss.noise() * math.sqrt(loss / self.mean if loss > self.mean > 0 else 1)
+
+    def is_moderate(self, loss: float, norm: float) -> bool:
+        """Return whether a step is about as bad as an untrained model's, at most."""
+        highest = max(_OF_FIRST * self.first_loss, _OF_USUAL * self.mean)
+        return loss <= highest and norm <= self.norm_limit()
 
     def is_mild(self, loss: float, norm: float) -> bool:
         """Return whether a step is not far worse than one on data that was not yet learnt."""

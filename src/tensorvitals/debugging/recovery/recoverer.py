@@ -21,7 +21,7 @@ from tensorvitals.debugging.incidents.rank_vote import RankVote
 from tensorvitals.debugging.recovery.actions import ActionLog
 from tensorvitals.debugging.recovery.evidence import Evidence, EvidenceCollector
 from tensorvitals.debugging.recovery.history import SavedStep, SnapshotHistory
-from tensorvitals.debugging.recovery.jumps import Jump, is_moderate, may_be_new_data
+from tensorvitals.debugging.recovery.jumps import EarlierJumps, Jump, may_be_new_data
 from tensorvitals.debugging.recovery.outliers import MISSING, RecentRange
 from tensorvitals.debugging.recovery.rate import RateFactor
 from tensorvitals.debugging.recovery.rewinds import RewindPolicy
@@ -31,7 +31,6 @@ from tensorvitals.debugging.recovery.trial import Trial
 from tensorvitals.pipeline.dispatcher import RecordDispatcher
 
 _RISING_STEPS = 5  # before a fault, in which growing gradients point to the dynamics
-_WARY_STEPS = 1000  # after a corrupt stretch, in which outliers are skipped at once
 _NONFINITE = "the loss or a gradient was NaN or Inf"
 
 
@@ -70,8 +69,7 @@ class Recoverer(StepListener):
         self._replaced_at = -math.inf
         self._rose_at = -math.inf  # the last step with a growing gradient norm
         self._jump: Jump | None = None  # `_recent` stays as it was until this is decided
-        self._undone_at = -math.inf
-        self._learnable_loss = MISSING  # the most that is expected of data which was undone once
+        self._earlier_jumps = EarlierJumps()
         self._next_jump_snapshot = 0.0  # the first step at which a jump may take its own
         # Of the open step.
         self._evidence: Evidence | None = None
@@ -152,7 +150,7 @@ class Recoverer(StepListener):
     def _observe(self, optimizer: OptimizerHook) -> Evidence:
         history = self._history
         evidence = self._collector.collect(optimizer, self._recent)
-        if self._collector.was_edited and self._is_moderate_outlier(evidence):
+        if self._is_moderate_outlier(evidence) and self._collector.edits.was_edited():
             evidence = evidence._replace(was_replaced=True)  # as by pruning, or a new head
         state = self._collector.state
         if evidence.was_replaced or self._is_snapshot_due(history.interval):
@@ -180,7 +178,7 @@ class Recoverer(StepListener):
         if self._jump is not None or self._skips.in_a_row:
             return False
         is_outlier = evidence.loss > self._recent.loss_limit()
-        return is_outlier and is_moderate(evidence.loss, evidence.norm, self._recent)
+        return is_outlier and self._recent.is_moderate(evidence.loss, evidence.norm)
 
     def _snapshot_to_compare(self, evidence: Evidence) -> SavedStep | None:
         """Return the snapshot whose `gain` helps to explain a high loss, if there is one."""
@@ -259,15 +257,12 @@ class Recoverer(StepListener):
             self._renew_range(step)
         elif self._jump is not None:
             self._fault = None if self._jump.is_bearable(evidence) else outlier
-        elif evidence.loss <= self._learnable_loss and evidence.norm <= self._recent.norm_limit():
-            # It is one of several sources, which the model forgets while it trains on the others.
-            self._log.leave_alone(step)
-            self._recent.widen(evidence.loss)
-        elif self._is_calm(step) and may_be_new_data(evidence, self._recent):
+        elif self._may_train_on(step, evidence):
             if step >= self._next_jump_snapshot:  # or frequent outliers would cost too much time
                 self._next_jump_snapshot = step + evidence.interval
                 self._take_snapshot_before_update(step, self._recent, evidence)
-            self._jump = Jump(step, self._history.saved[-1], self._recent)
+            is_repeat = self._earlier_jumps.may_be_source(step, evidence.loss)
+            self._jump = Jump(step, self._history.saved[-1], self._recent, is_repeat)
         elif (count := self._skips.count_beyond_limit(step)) is not None:
             self._log.accept(step, outlier, count)
             self._renew_range(step)
@@ -278,29 +273,43 @@ class Recoverer(StepListener):
             self._fault = outlier
             self._skips.add_outlier(step, is_mild)
 
-    def _is_calm(self, step: int) -> bool:
-        """Return whether an update could be undone, and the steps before it show no fault."""
-        return bool(self._history.saved) and not (
+    def _may_train_on(self, step: int, evidence: Evidence) -> bool:
+        """Return whether an outlier's update could be undone, and nothing points to a fault."""
+        is_suspect = (
             self._skips.is_in_stretch(step)
             or self._rewinds.follows_rewind(step)
-            or step - self._undone_at < _WARY_STEPS
             or step - self._rose_at <= _RISING_STEPS
         )
+        if is_suspect or not self._history.saved:
+            return False
+        if self._earlier_jumps.may_be_source(step, evidence.loss):
+            # The model forgets one source on the others, so the gradient may point back.
+            return evidence.norm <= self._recent.norm_limit()
+        is_wary = self._earlier_jumps.follows_undo(step)
+        return not is_wary and may_be_new_data(evidence, self._recent)
 
     def _follow_jump(self, step: int, jump: Jump, evidence: Evidence) -> None:
         jump.add(evidence)
         is_last = step - jump.step >= self._options.max_skips
         if jump.was_harmless():
             self._jump = None
-        elif jump.wants_trial(is_last):
+        elif not jump.wants_trial(is_last):
+            if is_last:
+                self._leave_alone(step, jump)
+        elif jump.is_repeat and jump.was_learnable():
+            self._leave_alone(step, jump)
+        else:
             self._log.trial(step + 1, jump.saved.step)
             self._trial.begin(jump.saved)
-        elif is_last:
-            self._log.leave_alone(step)
-            self._rewinds.blame_data(jump.step, step)
-            self._renew_range(step)
-            for one in jump.steps[len(jump.steps) // 2 :]:
-                self._recent.add(one.loss, one.norm)
+
+    def _leave_alone(self, step: int, jump: Jump) -> None:
+        """Take a jump for a change of the data, or for one of several sources."""
+        self._earlier_jumps.add(step, jump, was_undone=False)
+        self._log.leave_alone(step)
+        self._rewinds.blame_data(jump.step, step)
+        self._renew_range(step)
+        for one in jump.steps[len(jump.steps) // 2 :]:
+            self._recent.add(one.loss, one.norm)
 
     def _after_skip_in_jump(self, step: int, jump: Jump, evidence: Evidence, fault: str) -> None:
         reason = jump.reason_to_undo(evidence, was_trial=self._trial.saved is not None)
@@ -311,9 +320,7 @@ class Recoverer(StepListener):
             self._undo(step, jump, reason)
 
     def _undo(self, step: int, jump: Jump, reason: str) -> None:
-        self._undone_at = step
-        if jump.was_learnable():
-            self._learnable_loss = 2 * max(one.loss for one in jump.steps)
+        self._earlier_jumps.add(step, jump, was_undone=True)
         self._rewinds.blame_data(jump.step, step)
         run_to_completion(self._restore, jump.saved)
         self._log.undo(step, f"the loss jumped at step {jump.step}, and {reason}", jump.saved.step)
@@ -371,7 +378,7 @@ class Recoverer(StepListener):
     def _restore(self, saved: SavedStep) -> None:
         self._jump = None
         saved.snapshot.restore()
-        self._collector.accept_weights()
+        self._collector.edits.accept()
         while self._history.saved[-1] is not saved:
             self._history.drop(self._history.saved[-1])
         self._recent = copy.deepcopy(saved.recent)
