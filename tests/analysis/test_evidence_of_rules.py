@@ -16,7 +16,7 @@ from tensorvitals.analysis.check import check
 from tensorvitals.analysis.evidence import evidence_for
 from tensorvitals.core.records import SeriesKey, pack_timing
 from tensorvitals.core.utils.formatting import module_label
-from tensorvitals.rules import MemoryGrowth
+from tensorvitals.rules import MemoryGrowth, Underflow, UpdateSize
 from tensorvitals.store import RunReader
 
 OWN_CASES = []
@@ -65,10 +65,10 @@ def charted(path, found):
     return evidence_for(RunReader(path), replace(found, message="Reworded.")).series
 
 
-def train(name, folder):
+def train(name, folder, **options):
     """Return the finding of a case's kind, and its series."""
     model, optimizer = CASES[name].build()
-    with vitals.watch(model, optimizer, dir=folder, audit=False, system=False) as run:
+    with vitals.watch(model, optimizer, dir=folder, audit=False, system=False, **options) as run:
         CASES[name].train(model, optimizer, run.log)
     stored = vitals.load(run.path).findings
     found = next(one for one in stored if one.kind == CASES[name].expect["kind"])
@@ -118,6 +118,50 @@ def test_large_updates_show_the_weight_and_the_ratio_in_the_message(tmp_path, na
     step, named, said = re.search(r"Step (\d+) moved (\S+) by (\S+)", found.message).groups()
     assert weight.label == f"{named} weight: rms"
     assert ratio.values[ratio.steps == int(step)] == pytest.approx([float(said)], rel=0.05)
+
+
+def test_the_chart_of_large_updates_follows_the_rules_settings(tmp_path):
+    model = kit.mlp(nn.Tanh)
+    groups = [{"params": layer.parameters()} for layer in model[::2]]
+    optimizer = torch.optim.Adam(groups, betas=(0.0, 0.0))  # each value moves by the rate
+
+    def rises(step, log):
+        kit.set_rate(optimizer, 0.002 + 0.0001 * step)
+        if step >= 50:  # the default settings would name this layer
+            optimizer.param_groups[0]["lr"] = 0.1
+
+    rules = [UpdateSize(ratio=0.01, steps=40)]
+    with vitals.watch(model, optimizer, dir=tmp_path, rules=rules, audit=False) as run:
+        kit.loop(before=rises)(model, optimizer, run.log)
+    (found,) = run.findings
+    step, named, said = re.search(r"Step (\d+) moved (\S+) by (\S+)", found.message).groups()
+    ratio, weight = charted(run.path, found)
+    assert (found.where, weight.label) == ("", f"{named} weight: rms")
+    assert found.weight_step == int(step) > found.step + 20
+    assert ratio.values[ratio.steps == int(step)] == pytest.approx([float(said)], rel=0.2)
+
+
+@pytest.mark.slow
+def test_gradients_below_eps_show_a_weight_that_the_rule_covers(tmp_path):
+    found, (series,) = train("gradients_below_adams_eps", tmp_path, rules=[Underflow(layers="4")])
+    assert series.label == f"{found.weight} weight_grad: rms" == "4.weight weight_grad: rms"
+
+
+@pytest.mark.parametrize(
+    ("name", "signal"),
+    [
+        ("learning_rate_a_thousand_times_too_high", "update"),
+        slow("gradients_below_adams_eps", "weight_grad"),
+    ],
+)
+def test_a_finding_that_was_stored_without_its_weight_still_has_a_chart(tmp_path, name, signal):
+    found, _ = train(name, tmp_path)
+    (path,) = tmp_path.iterdir()
+    older = replace(found, weight=None, weight_step=None)
+    (median,) = charted(path, replace(older, where=""))
+    assert median.label == f"{signal}: rms, median of all weights"
+    own = charted(path, replace(older, where="2.weight"))[0]
+    assert (own.label.startswith("2.weight"), own.signal) == (True, signal)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ _FINDING_TYPES = {
     "samples": pa.list_(pa.int64()),
     "sample_ids": pa.list_(pa.string()),
     "slot": pa.int32(),
+    "weight_step": pa.int64(),
     "measured": pa.float64(),
     "threshold": pa.float64(),
     "explains": pa.list_(pa.string()),

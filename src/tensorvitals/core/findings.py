@@ -93,6 +93,8 @@ class Finding:
         incident: The folder in which the step is saved.
         signal: For a watchpoint, which tensor of `where`.
         slot: That tensor's position among the module's inputs or outputs.
+        weight: The weight whose values the message quotes, for `update_size` and `underflow`.
+        weight_step: The step of those values.
         parameter: For a watchpoint's hit, the name of the threshold that was crossed.
         measured: The value that crossed it.
         threshold: The threshold's value.
@@ -119,6 +121,8 @@ class Finding:
     incident: str | None = None
     signal: str | None = None
     slot: int | None = None
+    weight: str | None = None
+    weight_step: int | None = None
     parameter: str | None = None
     measured: float | None = None
     threshold: float | None = None

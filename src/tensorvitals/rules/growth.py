@@ -151,6 +151,8 @@ class UpdateSize(LayerRule):
                 f"{self.steps} steps, or {10 * self.ratio:g} once). "
                 f"{also_affected(names, names[worst])}",
                 "lower the learning rate tenfold or more, or warm it up.",
+                weight=names[worst],
+                weight_step=int(block.steps[peak]),
             )
 
 

@@ -74,7 +74,7 @@ class Underflow(LayerRule):
 
     def _below_eps(self, block: Block) -> Iterator[Candidate]:
         gradient = block.stats("weight_grad")
-        eps = block.trait(gradient, eps_of_matrix, float)
+        eps = block.trait(gradient, _eps_of_matrix, float)
         seen = (eps > 0) & (gradient.rms > 0) & self.covered(block, gradient)
         size = gradient.rms / np.sqrt(1 - gradient.zero_fraction)
         is_below = seen & (size < eps)
@@ -97,6 +97,8 @@ class Underflow(LayerRule):
                 f"matrices. In {name} their RMS is {size[row, worst]:.1e}, against "
                 f"eps={eps[worst]:g}.",
                 "lower eps, or scale the loss up.",
+                weight=name,
+                weight_step=int(block.steps[row]),
             )
 
 
@@ -104,7 +106,7 @@ def _gives_float16(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and series.name in model.half_outputs
 
 
-def eps_of_matrix(model: ModelInfo, series: SeriesKey) -> float:
+def _eps_of_matrix(model: ModelInfo, series: SeriesKey) -> float:
     """Return the eps of a weight matrix's optimizer, or NaN if there is none."""
     if not layer_predicates.is_matrix(model, series):
         return math.nan

@@ -6,7 +6,7 @@ Messages may be reworded, so the faults of one kind are told apart by a finding'
 from tensorvitals.analysis.evidence.derived import (
     expert_loads,
     gradient_ratio,
-    least_gradient,
+    quoted_gradient,
     slope,
     total_gradient,
     update_ratio,
@@ -90,7 +90,12 @@ SOURCES: dict[str, tuple[Source, ...]] = {
     "update_size": (update_ratio, *_UPDATE),
     "activation_growth": (tensor("output", "rms", FAR),),
     "vanishing_gradient": (gradient_ratio, _GRADIENT),
-    "underflow": (if_cause(BELOW_FLOAT16, _OUTPUT_GRAD_ZEROS), _GRADIENT, least_gradient),
+    "underflow": (
+        if_cause(BELOW_FLOAT16, _OUTPUT_GRAD_ZEROS),
+        quoted_gradient,
+        _GRADIENT,
+        all_weights("weight_grad"),
+    ),
     "kl_runaway": (metrics(with_roles(roles.update_kl, roles.reference_kl, roles.clip_fraction)),),
     "entropy_collapse": (metrics(with_roles(roles.policy_entropy, roles.reward)),),
     "reward_collapse": (metrics(progress_measure),),

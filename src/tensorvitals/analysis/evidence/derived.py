@@ -1,9 +1,7 @@
-"""Sources that derive a series from the statistics, as a rule does with its default settings."""
+"""Sources that derive a series from the statistics, to show the quantity that a rule judged."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,84 +23,43 @@ from tensorvitals.core.module_names import owner
 from tensorvitals.core.utils.formatting import module_label
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.block import Trait
-from tensorvitals.rules.engine.layer_rule import StreakCounter
 from tensorvitals.rules.engine.model_info import ModelInfo
 from tensorvitals.rules.expert_collapse import ExpertCollapse
-from tensorvitals.rules.growth import SMALL_WEIGHT, UpdateSize
+from tensorvitals.rules.growth import SMALL_WEIGHT
 from tensorvitals.rules.saturated import mean_slopes, role_of
-from tensorvitals.rules.underflow import Underflow, eps_of_matrix
 from tensorvitals.store import RunSource
 from tensorvitals.store.format.schemas import Column
 
-# A finding has the step at which a streak began. This window also holds the streak's end.
-_WITH_STREAK = (NEAR[0], 200)
+_STREAK_STEPS = 200  # a finding has the step at which a streak began, and this reaches its end
 
 
 def update_ratio(reader: RunSource, finding: Finding) -> Evidence | None:
-    """Show a weight's updates over its earlier size, and then that weight.
-
-    For a finding about the whole model, it is the matrix with the largest ratio.
-    """
-    is_matrix = _selector(read_model(reader, finding), layer_predicates.is_matrix, "update")
-    is_wanted = finding.where.__eq__ if finding.where else is_matrix
-    rows = read_rows(reader, finding, ["update", "weight"], _WITH_STREAK, is_wanted)
-    updates, weights = (_by_name(take(rows, rows["signal"] == one)) for one in ("update", "weight"))
-    ratios = {
-        name: _ratio_to_earlier_size(update, weights[name], finding.step)
-        for name, update in updates.items()
-        if name in weights
-    }
-    if not ratios:
+    """Show the quoted weight's updates over its earlier size, and then that weight."""
+    rows = _rows_of_weight(reader, finding, ["update", "weight"])
+    update, weight = (take(rows, rows["signal"] == one) for one in ("update", "weight"))
+    if not len(update["step"]) or not len(weight["step"]):
         return None
-    excesses = {name: _excess(ratio, finding.step) for name, ratio in ratios.items()}
-    worst = max(excesses, key=excesses.__getitem__)
-    last = excesses[worst].step + NEAR[1]
-    shown = ratios[worst], statistic_series(weights[worst], "rms", has_slots=False)
-    return thinned(_until(one, last) for one in shown)
-
-
-def _ratio_to_earlier_size(update: Rows, weight: Rows, step: int) -> Series:
-    is_earlier = weight["step"] <= max(step, weight["step"][0])
+    is_earlier = weight["step"] <= max(finding.step, weight["step"][0])
     size = np.fmax(np.fmin.reduce(weight["rms"][is_earlier]), SMALL_WEIGHT)
     label = f"{update['name'][0]}: update ÷ the weight's earlier rms ({size:.3g})"
-    return Series(label, "stats", update["step"], values_of(update, "rms") / size, "update")
+    ratio = Series(label, "stats", update["step"], values_of(update, "rms") / size, "update")
+    return thinned([ratio, statistic_series(weight, "rms", has_slots=False)])
 
 
-class _Excess(NamedTuple):
-    """How far a weight's updates passed the limit. The greatest is the one that the rule names."""
-
-    is_lasting: bool
-    ratio: float
-    step: int
+def quoted_gradient(reader: RunSource, finding: Finding) -> Evidence | None:
+    """Show the gradient of the weight that the message quotes."""
+    rows = _rows_of_weight(reader, finding, ["weight_grad"])
+    return thinned([statistic_series(rows, "rms", has_slots=False)]) if len(rows["step"]) else None
 
 
-def _excess(ratio: Series, since: int) -> _Excess:
-    """Return the ratio that ends its first streak over the limit, or else its peak."""
-    values = np.where((ratio.steps >= since) & ~np.isnan(ratio.values), ratio.values, 0)
-    streaks = StreakCounter(UpdateSize.steps)
-    hits = streaks.update_one(ratio.steps, values > UpdateSize.ratio, ratio.steps >= since)
-    row = hits.rows[0] if hits else values.argmax()
-    return _Excess(hits is not None, values[row], max(ratio.steps[row], since))
+def _rows_of_weight(reader: RunSource, finding: Finding, signals: list[str]) -> Rows:
+    """Return the quoted weight's rows, up to a little after the quoted step.
 
-
-def least_gradient(reader: RunSource, finding: Finding) -> Evidence | None:
-    """Show the gradient that is furthest below the optimizer's eps, of the whole model."""
-    if finding.where:
-        return None
-    model = read_model(reader, finding)
-    eps = {
-        name: eps_of_matrix(model, records.SeriesKey(name, "weight_grad", 0, "train"))
-        for name in model.parameters
-    }
-    rows = read_rows(reader, finding, ["weight_grad"], NEAR, lambda name: eps.get(name, 0) > 0)
-    judged = take(rows, (rows["step"] >= finding.step) & (rows["rms"] > 0))
-    if not len(judged["step"]):
-        return None
-    streak = np.unique(judged["step"])[: Underflow.steps]
-    last = take(judged, judged["step"] == streak[-1])
-    sizes = last["rms"] / np.sqrt(1 - values_of(last, "zeros"))
-    name = last["name"][np.argsort(sizes / [eps[name] for name in last["name"]])[0]]
-    return thinned([statistic_series(take(rows, rows["name"] == name), "rms", has_slots=False)])
+    A finding that an earlier release stored has neither, so its own place and step stand in.
+    """
+    name = finding.weight or finding.where
+    later = (finding.weight_step or finding.step) - finding.step
+    return read_rows(reader, finding, signals, (NEAR[0], later + NEAR[1]), name.__eq__)
 
 
 def total_gradient(reader: RunSource, finding: Finding) -> Evidence | None:
@@ -137,7 +94,7 @@ def slope(reader: RunSource, finding: Finding) -> Evidence | None:
     """Show the mean slope of the sigmoid or tanh that the layer ends in, or feeds."""
     output = records.SeriesKey(finding.where, "output", 0, "train")
     # What a layer feeds may be traced only after the streak began.
-    roles = (role_of(read_model(reader, finding, later), output) for later in (0, _WITH_STREAK[1]))
+    roles = (role_of(read_model(reader, finding, later), output) for later in (0, _STREAK_STEPS))
     if not (role := next(filter(None, roles), "")):
         return None
     rows = read_rows(reader, finding, ["output"], NEAR, finding.where.__eq__)
@@ -187,15 +144,3 @@ def _count_idle(loads: Column) -> float:
 
 def _selector(model: ModelInfo, trait: Trait, signal: str) -> Callable[[str], bool]:
     return lambda name: bool(trait(model, records.SeriesKey(name, signal, 0, "train")))
-
-
-def _by_name(rows: Rows) -> dict[str, Rows]:
-    positions = defaultdict(list)
-    for position, name in enumerate(rows["name"]):
-        positions[name].append(position)
-    return {name: take(rows, np.array(own)) for name, own in positions.items()}
-
-
-def _until(series: Series, last: int) -> Series:
-    is_shown = series.steps <= last
-    return replace(series, steps=series.steps[is_shown], values=series.values[is_shown])
