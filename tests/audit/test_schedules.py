@@ -112,6 +112,87 @@ def test_a_rate_that_begins_at_zero_is_an_alarm_only_until_it_rises(tmp_path, fa
     assert has_note == (alarms != ["never rose"])
 
 
+def train_in_epochs(tmp_path, factor, stepped, batches, epochs, rate=1e-2):
+    model = kit.mlp()
+    optimizer = kit.adam(model, rate)
+    scheduler = None if stepped == "by hand" else schedulers.LambdaLR(optimizer, factor)
+    samples = torch.utils.data.TensorDataset(*kit.vectors(0, 16 * batches))
+    loader = torch.utils.data.DataLoader(samples, batch_size=16, shuffle=True)
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False) as run:
+        for epoch in range(epochs):
+            if stepped == "by hand":
+                kit.set_rate(optimizer, rate * factor(epoch))
+            for x, y in loader:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                if stepped == "by step":
+                    scheduler.step()
+            if stepped == "by epoch":
+                scheduler.step()
+    return run
+
+
+def steps_of_alarms(run):
+    """Return the steps at which the rules raise an alarm, even one that they later take back."""
+    steps = []
+    rules = [BadSchedule(), vitals.rules.NotUpdating(), vitals.rules.Plateau()]
+
+    class Spy(vitals.rules.Rule):
+        kind = "spy"
+
+        def check(self, block):
+            steps.extend(block.last for rule in rules for one in rule.check(block) if one.is_alarm)
+            return ()
+
+    vitals.check(run.path, rules=[Spy()])
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("stepped", "length", "batches", "epochs", "rate"),
+    [
+        ("by epoch", 3, 30, 2, 1e-2),
+        slow("by epoch", 3, 299, 2, 1e-2),
+        slow("by epoch", 3, 1150, 2, 1e-2),
+        slow("by hand", 3, 250, 2, 1e-2),
+        slow("by step", 100, 100, 3, 1e-2),
+        slow("by step", 10_000, 200, 4, 1e-3),
+    ],
+)
+def test_a_warm_up_from_zero_raises_no_alarm_at_any_time(
+    tmp_path, stepped, length, batches, epochs, rate
+):
+    warm = lambda i: min(i / length, 1)  # noqa: E731
+    run = train_in_epochs(tmp_path, warm, stepped, batches, epochs, rate)
+    assert steps_of_alarms(run) == []
+    assert [str(finding) for finding in run.findings if finding.is_alarm] == []
+    assert vitals.check(run.path) == vitals.load(run.path).findings
+
+
+@pytest.mark.parametrize(
+    ("stepped", "batches", "epochs", "latest"),
+    [
+        ("by step", 120, 1, 20),
+        slow("by epoch", 50, 8, 150),
+        slow("never", 50, 8, 150),
+        slow("by hand", 50, 8, 150),
+        slow("by hand", 1500, 1, 1300),
+    ],
+)
+def test_a_rate_that_stays_at_zero_is_an_alarm_long_before_the_end(
+    tmp_path, stepped, batches, epochs, latest
+):
+    run = train_in_epochs(tmp_path, lambda i: 0.0, stepped, batches, epochs)
+    assert min(steps_of_alarms(run)) < latest
+    assert [finding.kind for finding in run.findings if finding.is_alarm] == ["bad_schedule"]
+
+
+def test_a_run_that_ends_with_the_rate_still_at_zero_is_an_alarm(tmp_path):
+    run = train_in_epochs(tmp_path, lambda i: i / 3, "by epoch", 30, 1)
+    assert verdict(run, "not_updating")[0] == "warning"
+
+
 def test_a_phase_of_ascent_is_a_note():
     assert [f.severity for f in judge(lambda i: 0.1 if i < 50 else -0.1)] == ["note"]
 
@@ -321,5 +402,5 @@ def test_a_plateau_is_blamed_on_the_data_only_if_the_rate_is_usable(rate, blames
     runner = RuleRunner([vitals.rules.Plateau()], [], found.append)
     for step in range(300):
         runner.add_metrics(MetricsRecord(step, 0.0, ("loss", "optimizer/lr/0"), (2.0, rate)))
-        runner.step_ends(step)
+        runner.step_ends(step, is_last=step == 299)
     assert ("inputs and targets" in found[0].advice) == blames_data

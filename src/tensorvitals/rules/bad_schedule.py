@@ -15,15 +15,15 @@ from tensorvitals.rules.engine.block import Block, Floats
 from tensorvitals.rules.engine.loss_trend import SLOW, STALLED
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Rule
+from tensorvitals.rules.engine.zero_start import MAX_RUN_EPOCHS, ZeroStart
 from tensorvitals.rules.logged_values import LoggedZeroRate
 from tensorvitals.rules.schedule_shapes import cosine_rises, find_floor, find_stairs
 
 _NEGATIVE_STEPS = 3  # a schedule may overshoot its end by a step
 _MAX_EPOCHS = 500  # a decay that took more steps than this was not meant to count epochs
 _MAX_WARM_UP_EPOCHS = 90
-_MAX_RUN_EPOCHS = 2000
 _MIN_EPOCH_STEPS = 8
-_NEVER_ROSE = "The learning rate never rose"
+_NEVER_ROSE = "never_rose"  # a `cause`
 _PER_EPOCH = (
     "if the schedule's length is in epochs, step it once an epoch; or give the length in steps."
 )
@@ -74,7 +74,8 @@ class BadSchedule(Rule):
     be given rates in place of factors. Warm restarts, cyclic rates, and one group with a negative
     rate beside others are not reported. What may be a choice is a note: the cycles of a cosine
     whose length is not the script's number of epochs, and an early floor above 0 while the loss
-    falls. The alarm for a rate that begins at 0 becomes a note once it rises.
+    falls. A rate that begins at 0 is an alarm only once a warm-up should have raised it, and a note
+    if it rises.
 
     With no model, a logged rate is reported if it is negative, or stays 0 while the loss is level.
 
@@ -92,11 +93,14 @@ class BadSchedule(Rule):
         self._groups: dict[str, _Sign] = defaultdict(_Sign)
         self._reported: set[str] = set()  # severities
         self._logged = LoggedZeroRate(self.steps)
-        self._zero_since: int | None = None  # while the alarm is for a rate that has not risen
+        self._start = ZeroStart()
+        self._awaits_rise = False  # the alarm is for a rate that has not risen
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if "warning" in self._reported and self._zero_since is None:
+        if "warning" in self._reported and not self._awaits_rise:
             return
+        had_risen = self._start.rose_at is not None
+        self._start.update(block)
         for fact in block.facts:
             if fact.kind == "schedule":
                 self._schedules[fact.data["optimizer"]].facts.append(fact.data)
@@ -108,12 +112,12 @@ class BadSchedule(Rule):
         rates = [name for own in names.values() for name in own]
         if not block.model.is_watched and (logged := learning_rate(block.metric_names)):
             rates = rates or [logged]
-        if self._zero_since is not None:
-            if (note := self._late_start(block, rates, self._zero_since)) is None:
-                return
-            self._zero_since = None
+        if self._start.rose_at is not None and not had_risen and self._start.steps >= self.steps:
+            self._awaits_rise = False
             self._reported.discard("warning")
-            yield note
+            yield self._late_start()
+        if self._awaits_rise:
+            return
         found = [self._negative(block, rates)]
         found += [self._stale(fact) for fact in block.facts if fact.kind == "stale_scheduler"]
         for schedule in self._schedules.values():
@@ -123,18 +127,14 @@ class BadSchedule(Rule):
         for finding in sorted(filter(None, found), key=lambda finding: not finding.is_alarm)[:1]:
             if finding.severity not in self._reported:
                 self._reported.add(finding.severity)
-                if finding.is_alarm and finding.message.startswith(_NEVER_ROSE):
-                    self._zero_since = finding.step
+                self._awaits_rise = finding.is_alarm and finding.cause == _NEVER_ROSE
                 yield finding
 
-    def _late_start(self, block: Block, names: list[str], since: int) -> Finding | None:
-        """Return the note that replaces the alarm from `since`, if a rate has now left 0."""
-        moved = [step for steps, rates in map(block.curve, names) for step in steps[rates != 0][:1]]
-        if not moved:
-            return None
+    def _late_start(self) -> Finding:
+        """Return the note for a rate that has left 0, which replaces any alarm for it."""
         return self._describe(
-            since,
-            f"The learning rate was 0 until step {min(moved)}",
+            self._start.since,
+            f"The learning rate was 0 until step {self._start.rose_at}",
             "The updates before that changed no weight. A warm-up that begins at 0 and is stepped "
             "by the epoch spends its whole first epoch there.",
             "unless that is intended, begin the warm-up above 0, or step it after each update.",
@@ -220,10 +220,9 @@ class BadSchedule(Rule):
         rates = schedule.history.rates
         base = schedule.setting("base_rate") or 0.0
         is_finished = schedule.setting("is_finished")
-        if len(rates) < self.steps:
+        if len(rates) < self.steps or self._start.may_rise:
             return None
-        # One of several optimizers may be held still for a while.
-        is_zero = all(not other.history.rates.any() for other in self._schedules.values())
+        is_zero = self._start.rose_at is None  # one of several optimizers may be held still
         is_unstepped = schedule.setting("position") == 0 and is_finished and rates[-1] <= base / 10
         if is_zero or (is_unstepped and rates[0] == rates[-1]):
             evidence = f"It has been {rates[-1]:.3g} for {len(rates):,} steps."
@@ -231,7 +230,8 @@ class BadSchedule(Rule):
                 evidence += f" Its scheduler, which leads to {base:.3g}, was never stepped."
             # A scheduler that is stepped by the epoch has had no turn before the first one ends.
             severity = "note" if schedule.setting("is_first_epoch") and not is_zero else "warning"
-            return self._describe(steps[0], _NEVER_ROSE, evidence, _TOO_RARELY, severity)
+            what = "The learning rate never rose"
+            return self._describe(steps[0], what, evidence, _TOO_RARELY, severity, _NEVER_ROSE)
         stairs = find_stairs(rates)
         if stairs is None or stairs.interval < _MIN_EPOCH_STEPS or rates[-1] >= base / 2:
             return None
@@ -239,7 +239,7 @@ class BadSchedule(Rule):
         # A warm-up of tens of epochs is usual, but not one of hundreds. A curved one, such as
         # OneCycleLR's, begins slowly, so only its length tells.
         length = schedule.setting("length") or 0
-        is_long = needed > _MAX_WARM_UP_EPOCHS if stairs.is_even else length > _MAX_RUN_EPOCHS
+        is_long = needed > _MAX_WARM_UP_EPOCHS if stairs.is_even else length > MAX_RUN_EPOCHS
         is_endless = is_long and rates[-1] < base / 10
         if is_endless or (is_finished and stairs.rises >= 4):
             is_in_steps = abs(length - len(rates)) <= stairs.interval
@@ -301,13 +301,20 @@ class BadSchedule(Rule):
         )
 
     def _describe(
-        self, step: Any, what: str, evidence: str, advice: str, severity: str = "warning"
+        self,
+        step: Any,
+        what: str,
+        evidence: str,
+        advice: str,
+        severity: str = "warning",
+        cause: str | None = None,
     ) -> Finding:
         return self.finding(
             severity=severity,
             step=int(step),
             where="",
             phase="optimizer",
+            cause=cause,
             message=f"{what}\n{evidence}",
             advice=advice,
         )

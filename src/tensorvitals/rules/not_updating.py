@@ -22,6 +22,7 @@ from tensorvitals.rules.engine.layer_rule import (
     pad_columns,
 )
 from tensorvitals.rules.engine.model_info import ModelInfo
+from tensorvitals.rules.engine.zero_start import ZeroStart
 from tensorvitals.rules.restored_weights import RestoredWeights, UndoneUpdates
 from tensorvitals.rules.weight_copies import copy_faults
 
@@ -36,8 +37,8 @@ class NotUpdating(LayerRule):
     The rule covers a learning rate of 0, an optimizer that never steps, updates that 16-bit weights
     round away, and master weights that are not copied back. It also covers an EMA or target copy in
     the model that does not follow its source, or that shares its memory. Weights that are all
-    restored after every update are reported after five times `steps`, or when the run ends. The
-    alarm for a rate that begins at 0 becomes a note once it rises.
+    restored after every update are reported after five times `steps`, or when the run ends. A rate
+    that begins at 0 is an alarm only once a warm-up should have raised it, and a note if it rises.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -59,19 +60,18 @@ class NotUpdating(LayerRule):
         self._last_read = -1, np.zeros(0, np.uint64)  # a step, and its weights' fingerprints
         self._restored = RestoredWeights(self.steps)
         self._undone: Finding | None = None
-        self._first_rate_at: int | None = None  # the first step with a rate other than 0
-        self._unstarted: Finding | None = None  # the alarm for the steps before it
+        self._start = ZeroStart()
+        self._unstarted: Finding | None = None  # for the steps before the rate first left 0
 
     def check(self, block: Block) -> Iterator[Finding]:
-        if self._first_rate_at is None:
-            curves = map(block.metric, filter(_is_rate, block.metric_names))
-            firsts = [int(step) for steps, rates in curves for step in steps[rates != 0][:1]]
-            self._first_rate_at = min(firsts, default=None)
+        self._start.update(block)
         yield from super().check(block)
-        if self._unstarted and self._first_rate_at is not None:
-            message = f"{self._unstarted.message} It rose at step {self._first_rate_at}."
+        if self._unstarted and self._start.rose_at is not None:
+            message = f"{self._unstarted.message} It rose at step {self._start.rose_at}."
             yield dataclasses.replace(self._unstarted, severity="note", message=message)
             self._unstarted = None
+        elif self._unstarted and not self._start.may_rise and self._is_new(self._unstarted):
+            yield self._unstarted
         undone = self._restored.update(block)
         if self._undone and not (undone and undone.since == self._undone.step):
             yield self.withdraw(self._undone)  # an update was kept after all
@@ -102,10 +102,11 @@ class NotUpdating(LayerRule):
         if hits := self._whole.update_one(block.steps, all_unchanged, counts.any(1)):
             are_all_paused = bool((is_paused | ~has_gradient_flow)[hits.rows[0]].all())
             candidate = self._all_unchanged(block, hits, are_all_paused)
-            has_begun = self._first_rate_at is not None and self._first_rate_at <= hits.since[0]
+            has_begun = self._start.rose_at is not None and self._start.rose_at <= hits.since[0]
             if are_all_paused and not has_begun:
                 self._unstarted = candidate.finding
-            yield candidate
+            else:
+                yield candidate
 
         has_gradient_flow &= self.covered(block, update)
         if hits := self._groups.update(

@@ -13,6 +13,7 @@ from tensorvitals.rules.engine.loss_trend import CONVERGED, STALLED
 from tensorvitals.rules.engine.metric_history import MetricHistory
 from tensorvitals.rules.engine.rate_history import RateHistory, rate_names
 from tensorvitals.rules.engine.rule import Names, Rule
+from tensorvitals.rules.engine.zero_start import ZeroStart
 
 _MIN_POINTS = 40
 _STEPS_TO_THE_MEAN = 40
@@ -24,7 +25,7 @@ class Plateau(Rule):
 
     A loss that never fell gives a warning, and one that has stopped falling gives a note. Either
     is withdrawn if the loss falls after all. In RL and for a GAN the loss need not fall, so the
-    rule does not apply.
+    rule does not apply. During a warm-up from 0, each step counts by its fraction of the full rate.
 
     Args:
         steps: The minimum length of the flat period.
@@ -44,6 +45,7 @@ class Plateau(Rule):
         self._first_step: int | None = None
         self._reported: tuple[Finding, Floats] | None = None  # with the flat period's last values
         self._rates = RateHistory()
+        self._start = ZeroStart()
         self._circumstances = Circumstances()
         self._compares_samples = False
 
@@ -55,6 +57,7 @@ class Plateau(Rule):
         self._loss_names.update(training_losses(block.metric_names))
         for fact in block.facts:
             self._circumstances.notice(fact)
+        self._start.update(block)
         if names := [name for own in rate_names(block).values() for name in own]:
             self._rates.add(block, names)
         if EMBEDDING_RANK in block.signals:
@@ -73,6 +76,8 @@ class Plateau(Rule):
         last = curve.steps[-1]
         if last - first + 1 < self.steps or block.progress.state == CONVERGED:
             return
+        if self._is_warming_up() and not block.is_last:
+            return
         if self._is_flat(curve.values) and self._never_fell(curve.values):
             # A resumed run may have converged already, and one of several losses may stay level.
             is_sole = bool(self.loss) or curve.name == OBJECTIVE or len(self._loss_names) == 1
@@ -83,6 +88,15 @@ class Plateau(Rule):
             curve.between((first + last) / 2, last)
         ):
             yield self._describe((first + last) // 2, "note", never_fell=False)
+
+    def _is_warming_up(self) -> bool:
+        """Return whether a rate that began at 0 has yet to add up to `steps` steps at full rate."""
+        history = self._rates
+        if self._start.rose_at is None:
+            return self._start.may_rise
+        if not self._start.steps or history.latest < history.peak or history.is_full:
+            return False
+        return bool(history.rates.sum() < self.steps * max(self._start.base_rate, history.peak))
 
     def _withdraw(self) -> Iterator[Finding]:
         if self._reported is not None:
