@@ -83,6 +83,30 @@ def test_the_map_of_samples_shows_a_recurrence_along_the_batch():
     assert ((moved > 0) == np.tri(5, dtype=bool)).all()
 
 
+def scores_for_the_classes_in_the_batch():
+    """Return a model that mixes rows, and has one output for each class in the batch."""
+    labels = torch.tensor([0, 0, 1, 2, 1])
+
+    def forward(m, x, labels):
+        scores = m.head(x.cumsum(0).mean(1))
+        return m.last(scores[:, labels.unique()])
+
+    model = cases.Mix(forward, head=nn.Linear(cases.WIDTH, 3), last=nn.PReLU())
+
+    def loss(rng):
+        x = torch.randn(len(labels), cases.LENGTH, cases.WIDTH, generator=rng)
+        return model(x, labels).square().mean()
+
+    return model, loss
+
+
+def test_a_sample_whose_change_reshapes_the_output_is_left_out_of_the_map():
+    _, moved, forbidden = map_of(scores_for_the_classes_in_the_batch)
+    assert np.isnan(moved[:, 3]).all()  # the only sample of its class
+    assert not forbidden[:, 3].any()
+    assert np.delete((moved > 0) == np.tri(5, dtype=bool), 3, axis=1).all()
+
+
 @pytest.mark.parametrize("build", [cases.attention_ignores_the_mask, cases.mean_includes_padding])
 def test_the_map_of_padding_forbids_the_padded_inputs_alone(build):
     _, moved, forbidden = map_of(build)
