@@ -102,6 +102,21 @@ def test_the_plot_has_a_log_axis_for_rates_and_a_place_for_each_category(visit, 
 
 
 @pytest.mark.slow
+def test_the_plot_offers_only_settings_of_the_ranked_runs(visit, tmp_path):
+    for at, lr in enumerate((1, 2, 2)):
+        write(tmp_path / f"classifier{at}", {"lr": lr}, val_acc=[0.5, 0.6 + at / 10])
+    for at in range(4):
+        write(tmp_path / f"unrelated{at}", {"width": 2**at}, loss=[2, 1])
+    page = visit(tmp_path, view="runs")
+    against = page.get_by_label("against", exact=True)
+    expect(against.locator("option")).to_have_text(["lr"])
+    expect(page.locator(".point")).to_have_count(3)
+    page.get_by_label("Rank by").select_option("loss")
+    expect(against).to_have_value("width")
+    expect(page.locator(".point")).to_have_count(4)
+
+
+@pytest.mark.slow
 def test_compare_judges_the_pair_that_was_ticked(visit, sweep):
     page = visit(sweep, view="runs", rows=5)
     expect(page.locator("input:checked")).to_have_count(0)

@@ -66,7 +66,7 @@ export function open(root) {
     fill(tally, some, format.counted(all.length, "run"));
     fill(remark, note);
     fill(actions, chosenActions());
-    plot.draw(found, differing, ranking);
+    plot.draw(found, ranking);
     const none = all.length > 0 && notice("No run matches the filter.");
     fill(card, found.length ? table(found, differing, ranking) : none);
   }

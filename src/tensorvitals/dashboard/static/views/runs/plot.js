@@ -5,7 +5,7 @@ import { drawing } from "../../curve/drawing.js";
 import { yScale } from "../../curve/scales.js";
 import { fill, h } from "../../dom.js";
 import * as format from "../../format.js";
-import { asNumber, compare, settingOf } from "./settings.js";
+import { asNumber, compare, differingKeys, settingOf } from "./settings.js";
 import { linkTo } from "./table.js";
 
 /** @typedef {import("./types.js").Run} Run */
@@ -28,9 +28,10 @@ export function sweepPlot() {
   );
   return {
     element,
-    /** @param {Run[]} found @param {string[]} keys @param {import("./types.js").Ranking | null} ranking */
-    draw(found, keys, ranking) {
+    /** @param {Run[]} found @param {import("./types.js").Ranking | null} ranking */
+    draw(found, ranking) {
       const scored = found.filter((run) => ranking?.standings.has(run.name));
+      const keys = differingKeys(scored);
       element.hidden = !keys.length || scored.length < LEAST_RUNS;
       if (element.hidden || !ranking) return;
       const key = against.sync(keys, likeliestKey(scored, keys));
