@@ -188,6 +188,19 @@ def test_a_rate_that_stays_at_zero_is_an_alarm_long_before_the_end(
     assert [finding.kind for finding in run.findings if finding.is_alarm] == ["bad_schedule"]
 
 
+def test_a_rate_of_zero_is_a_note_at_once_and_an_alarm_by_the_end(tmp_path):
+    model = kit.mlp()
+    optimizer = kit.adam(model, 0.0)
+    with vitals.watch(model, optimizer, dir=tmp_path, audit=False) as run:
+        for step in range(32):
+            x, y = kit.vectors(step, 16)
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        assert [(f.kind, f.severity) for f in run.findings] == [("not_updating", "note")]
+    assert [(f.kind, f.severity) for f in run.findings] == [("not_updating", "warning")]
+
+
 def test_a_run_that_ends_with_the_rate_still_at_zero_is_an_alarm(tmp_path):
     run = train_in_epochs(tmp_path, lambda i: i / 3, "by epoch", 30, 1)
     assert verdict(run, "not_updating")[0] == "warning"

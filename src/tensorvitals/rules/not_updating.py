@@ -38,7 +38,7 @@ class NotUpdating(LayerRule):
     round away, and master weights that are not copied back. It also covers an EMA or target copy in
     the model that does not follow its source, or that shares its memory. Weights that are all
     restored after every update are reported after five times `steps`, or when the run ends. A rate
-    that begins at 0 is an alarm only once a warm-up should have raised it, and a note if it rises.
+    that begins at 0 is a note, and an alarm while it stays there after a warm-up's first turn.
 
     Args:
         steps: The number of consecutive recorded steps for which the condition must hold.
@@ -70,8 +70,10 @@ class NotUpdating(LayerRule):
             message = f"{self._unstarted.message} It rose at step {self._start.rose_at}."
             yield dataclasses.replace(self._unstarted, severity="note", message=message)
             self._unstarted = None
-        elif self._unstarted and not self._start.may_rise and self._is_new(self._unstarted):
-            yield self._unstarted
+        elif self._unstarted:
+            severity = "note" if self._start.may_rise else self._unstarted.severity
+            if self._is_new(finding := dataclasses.replace(self._unstarted, severity=severity)):
+                yield finding
         undone = self._restored.update(block)
         if self._undone and not (undone and undone.since == self._undone.step):
             yield self.withdraw(self._undone)  # an update was kept after all
