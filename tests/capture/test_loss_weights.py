@@ -18,6 +18,7 @@ FORMS = {
     "for each sample": (lambda y: (y.square() - 0.5 * y.abs()).mean() / 4, [0.5]),
     "in a list": (lambda y: torch.stack([2 * y.var(), 0 * y.norm()]).sum(), [2, 0]),
     "a tensor": (lambda y: torch.tensor(-1.5) * y.var(), [1.5]),
+    "a vector of one": (lambda y: (torch.tensor([4.0]) * y.square()).view(2, 2).sum(), [4]),
     "behind a mask": (lambda y: (2 * y.square() * torch.ones(4)).sum(), [2]),
     "inside a term": (lambda y: (7 * y).square().mean(), []),
     "a trained weight": (lambda y: y[0] * (7 * y.var()), []),
@@ -27,7 +28,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_the_constant_factors_of_the_terms_are_read(name):
     loss, expected = FORMS[name]
-    assert find_weights(loss(torch.arange(4.0, requires_grad=True)).grad_fn) == expected
+    assert find_weights([loss(torch.arange(4.0, requires_grad=True)).grad_fn]) == expected
 
 
 def classify(combine, steps, rate=lambda step: 3e-3, scaler=None):
@@ -70,10 +71,11 @@ def test_a_weight_that_follows_the_data_is_not_recorded():
     assert not changes(classify(lambda step, loss: draws.betavariate(1, 1) * loss, 40))
 
 
-def test_a_spike_names_the_weight_that_jumped():
-    [finding] = classify(lambda step, loss: loss * (9 if step >= 30 else 1), 32).findings
-    assert finding.kind == "loss_spike"
-    assert "A weight in the loss had just gone from 1 to 9." in finding.message
+@pytest.mark.parametrize(("before", "after", "severity"), [(1, 9, "warning"), (0.1, 1, "note")])
+def test_a_spike_names_the_weight_that_jumped(before, after, severity):
+    [finding] = classify(lambda step, loss: loss * (after if step >= 30 else before), 32).findings
+    assert (finding.kind, finding.severity) == ("loss_spike", severity)
+    assert f"A weight in the loss had just gone from {before} to {after}." in finding.message
 
 
 def ramp(step):
@@ -89,12 +91,17 @@ RAMPS = {
 
 
 @pytest.mark.parametrize("name", ["whole loss", *map(slow, list(RAMPS)[1:])])
-def test_a_rising_weight_is_no_divergence(name):
-    assert not [f for f in classify(RAMPS[name], 600).findings if f.is_alarm]
+def test_a_rising_weight_gets_only_a_note(name):
+    [finding] = classify(RAMPS[name], 600).findings
+    assert (finding.kind, finding.severity) == ("divergence", "note")
+    assert "A weight in the loss went from" in finding.message
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weight", [lambda step: min(step / 100, 1), lambda step: 1 + step / 800])
+@pytest.mark.parametrize(
+    "weight",
+    [lambda step: min(step / 100, 1), lambda step: 1 + step / 800, lambda step: 1e-9 * 1.01**step],
+)
 def test_a_scheduled_weight_does_not_hide_a_divergence(weight):
     stored = classify(
         lambda step, loss: loss + weight(step) * loss,

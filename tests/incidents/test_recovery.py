@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -290,6 +291,57 @@ def test_a_corrupt_stretch_that_looked_like_new_data_is_undone(change, end, on_d
     assert is_same(watched.state(), twin.state())
 
 
+class Prose(Training):
+    """Predicts the characters of real text. Their frequencies alone beat an untrained model."""
+
+    TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
+
+    def __init__(self, change):
+        super().__init__()
+        self.model = nn.Sequential(nn.Embedding(128, 16), nn.Flatten(), nn.Linear(48, 64))
+        self.model.extend([nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 128)])
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.003)
+        self.change = change
+
+    def loss(self, step):
+        random = torch.Generator().manual_seed(step)
+        starts = torch.randint(len(self.TEXT) - 4, (512, 1), generator=random)
+        change = self.change(step)
+        rows = self.TEXT[starts + torch.arange(4)]
+        rows = {"reversed": rows.flip(1), "one token": 0 * rows + 36}.get(change, rows)
+        y = rows[:, 3].roll(int(change == "shuffled"))
+        return F.cross_entropy(self.model(rows[:, :3]), y)
+
+
+@pytest.mark.parametrize("end", [190, slow(220)])
+def test_shuffled_labels_are_undone_although_their_end_is_no_jump(end):
+    watched = Prose(lambda step: "shuffled" if 150 <= step < end else None)
+    with watched.watch() as run:
+        watched.train(range(end + 25))
+    assert max(watched.losses[150:]) < watched.losses[0]
+    [restored_at] = [step for step, cause in actions(run) if cause == "restore"]
+    twin = Prose(lambda step: None).train([*range(150), *range(restored_at + 1, end + 25)])
+    assert is_same(watched.state(), twin.state())
+
+
+@pytest.mark.slow
+def test_text_that_is_learnt_anew_is_not_taken_for_a_return():
+    bare, watched = (Prose(lambda step: "reversed" if step >= 150 else None) for _ in range(2))
+    with watched.watch() as run:
+        watched.train(range(260))
+    assert "loss_spike" in alarm_kinds(run)
+    assert is_same(watched.state(), bare.train(range(260)).state())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["one token", "shuffled", "reversed"])
+def test_corrupt_text_is_no_source_although_the_loss_on_it_falls(change):
+    watched = Prose(lambda step: change if step // 40 in (4, 7) else None)
+    with watched.watch():
+        watched.train(range(350))
+    assert is_same(watched.states[280], watched.states[320]) == (change != "reversed")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("change", "is_source"), [("mixture", True), ("shuffled", False)])
 def test_data_that_recurs_is_trained_on_if_it_can_be_learnt(change, is_source):
@@ -358,6 +410,45 @@ def test_a_loop_that_clamps_or_decays_its_weights_is_still_guarded(write):
     with training.watch() as run:
         training.train(range(98), lambda: write(training.model[2].weight))
     assert restored_step(run) == 80
+
+
+@pytest.mark.slow
+def test_an_average_that_is_swapped_in_and_out_is_no_edit():
+    training = Text(lambda step: "shuffled" if 80 <= step < 90 else None)
+    with training.watch() as run:
+        training.train(range(80))
+        weight = training.model[2].weight.detach()
+        own = weight.clone()
+        weight.zero_().copy_(own)
+        training.train(range(80, 98))
+    assert restored_step(run) == 80
+
+
+class Weighted(Training):
+    def __init__(self, weight, fault=lambda training, step, y: y):
+        super().__init__("adam", fault)
+        self.weight = weight
+
+    def loss(self, step):
+        loss = super().loss(step)
+        return loss + self.weight(step) * (loss - loss.detach() + 1).sqrt()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [0.0, 0.001])
+def test_a_term_that_is_switched_on_is_no_outlier(before):
+    training = Weighted(lambda step: 50.0 if step >= 40 else before)
+    with training.watch() as run:
+        training.train(range(50))
+    assert not actions(run)
+
+
+@pytest.mark.slow
+def test_a_restore_does_not_bring_back_the_losses_of_a_lower_weight():
+    training = Weighted(lambda step: 50.0 if step >= 52 else 0.0, damaged([55], math.nan))
+    with training.watch() as run:
+        training.train(range(70))
+    assert actions(run) == [(55, "restore")]
 
 
 @pytest.mark.slow

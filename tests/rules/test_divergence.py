@@ -197,7 +197,7 @@ def test_a_growing_gradient_is_no_sign_if_the_inputs_grew(longer, severity):
     with vitals.watch(model, optimizer, rules=[vitals.rules.Divergence()], audit=False) as run:
         for step, (loss, growth) in enumerate(zip(MILD[::3], GROWTH[::3], strict=True)):
             optimizer.zero_grad()
-            gain = torch.tensor([1 + 9 * growth])  # a number would be read as a weight in the loss
+            gain = torch.full((2,), 1 + 9 * growth)  # a number would be a weight in the loss
             output = (model(torch.ones(2 + int(longer * growth), 2)) * gain).mean()
             (output - output.detach() + loss + 0.01 * (step % 2)).backward()
             optimizer.step()

@@ -104,9 +104,7 @@ class LossTracker(StepListener):
         node = self._node_before_scaling
         self._node_before_scaling = None
         step.loss = loss
-        self.weights.follow(
-            step.number, node if recorder.is_scaled else getattr(roots, "grad_fn", None)
-        )
+        self.weights.follow(step.number, [node] if recorder.is_scaled else root_nodes(roots))
         if self._embeddings and is_surrogate(roots, self._embeddings):
             step.loss = self._cached_loss
             if step.loss is not None and not self._is_cached_loss_held:

@@ -9,9 +9,13 @@ from tensorvitals.core.records import LOSS_WEIGHT, Fact
 from tensorvitals.torch_internals import unobserved
 from tensorvitals.torch_internals.saved import saved_tensor
 
-_COMBINING = {"Add", "Div", "Mean", "Mul", "Neg", "Stack", "Sub", "Sum", "ToCopy"}
+_COMBINING = {
+    *("Add", "Div", "Mean", "Mul", "Neg", "Squeeze", "Stack", "Sub", "Sum", "ToCopy", "Unsqueeze"),
+    *("UnsafeView", "View"),
+}
 _MAX_NODES = 48
 _CHANGE = 1.25  # the least factor that is reported
+_NEARLY_OFF = 0.01
 _FIRST_STEPS = 16  # in which a weight that follows the data shows that it does
 # A schedule seldom turns. A weight that follows the data, as mixup's does, turns all the time.
 _TURNS = 4
@@ -48,30 +52,34 @@ class LossWeights:
     """Emits `loss_weight` whenever a scheduled weight has changed by a quarter.
 
     Attributes:
-        rise: The factor by which one has risen in the latest step, if it was reported, or else 1.
+        has_risen: Whether a rise was reported in the latest step.
+        is_switched_on: Whether that was one of ten times or more, from nearly 0.
     """
 
     def __init__(self, sink: Sink) -> None:
-        self.rise = 1.0
+        self.has_risen = False
+        self.is_switched_on = False
         self._sink = sink
         self._weights: dict[tuple[int, int], _Weight] = {}  # by their number, and their place
         self._step = -1
         self._facts = 0
 
-    def follow(self, step: int, loss: Node) -> None:
+    def follow(self, step: int, roots: list[Node]) -> None:
         """Read the weights of a step's first loss."""
         if step == self._step:
             return
         self._step = step
-        self.rise = 1.0
-        values = find_weights(loss)
+        self.has_risen = False
+        self.is_switched_on = False
+        values = find_weights(roots)
         for place, value in enumerate(values):
             key = len(values), place
             if (weight := self._weights.get(key)) is None:
                 weight = self._weights[key] = _Weight(value)
             previous = weight.value
             if weight.update(value):
-                self.rise = max(self.rise, value / previous if previous else math.inf)
+                self.has_risen |= value > previous
+                self.is_switched_on |= previous <= min(_NEARLY_OFF, value / 10)
                 if self._facts < _MAX_FACTS:
                     self._facts += 1
                     data = {"term": f"{place + 1}/{len(values)}", "from": weight.reported}
@@ -79,13 +87,13 @@ class LossWeights:
                 weight.reported = value
 
 
-def find_weights(loss: Node) -> list[float]:
+def find_weights(roots: list[Node]) -> list[float]:
     """Return the sizes of the constant factors at the top of a loss's graph.
 
     Those on a device are left out, since reading one would wait for it.
     """
     weights = []
-    nodes = [loss]
+    nodes = list(roots)
     for node in nodes:  # it grows meanwhile
         if (name := builtin_op(node)) not in _COMBINING or len(nodes) > _MAX_NODES:
             continue
@@ -94,7 +102,7 @@ def find_weights(loss: Node) -> list[float]:
             if len(below) != 1:
                 continue
             factor = saved_tensor(node, "self" if first_operand(node) is None else "other")
-            if factor is not None and not factor.ndim and factor.is_cpu:
+            if factor is not None and factor.numel() == 1 and factor.is_cpu:
                 with unobserved():
                     weights.append(float(abs(factor.item())))
         nodes += below

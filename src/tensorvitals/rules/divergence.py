@@ -15,7 +15,7 @@ from tensorvitals.rules.climbs import Climb, Scales
 from tensorvitals.rules.engine import layer_predicates
 from tensorvitals.rules.engine.adam_ratios import HighAdamRatios
 from tensorvitals.rules.engine.block import Block, Floats
-from tensorvitals.rules.engine.circumstances import Circumstances, Explanation
+from tensorvitals.rules.engine.circumstances import Circumstances, Explanation, WeightRise
 from tensorvitals.rules.engine.metric_history import MetricHistory
 from tensorvitals.rules.engine.progress import has_several_losses
 from tensorvitals.rules.engine.rule import EarlyRule, Names
@@ -26,7 +26,8 @@ _RUINED = 10.0  # times the first loss, which no change of data explains
 _DOUBLED = 2.0  # the least factor of a climb that is an alarm with one sign of damage
 _BEYOND_CURRICULA = 2.3  # the same with no sign, after the noise is allowed for
 _BEYOND_STAGES = 2.75  # the same, if the noise could hide that it came in jumps
-_BEYOND_WEIGHT = 2.0  # the least factor of a climb that a weight in the loss leaves unexplained
+_BEYOND_WEIGHT = 2.0  # times the growth of a weight in the loss, from which it explains no climb
+_TRIPLED = 3.0
 _CALM_STEPS = 96  # between searches, while the loss is near its lowest
 _MAX_PARTS = 8
 _MAX_PASSED = 10  # rises that came back, after which a run is taken to have them by nature
@@ -46,9 +47,11 @@ class Divergence(EarlyRule):
     has doubled with one sign, grown about 2.5 times or become erratic, unless the gradient norm
     stayed level. An alarm becomes a note if the loss comes back.
 
-    These are not reported: a rise during which validation improves; below ten times the first loss,
-    one during which a weight in the loss grows about as much; and below twice the first loss, one
-    that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
+    While a weight in the loss grows about as much as the loss, the signs count only once the
+    model's weights have tripled or shrunk to a third.
+
+    These are not reported: a rise during which validation improves and, below twice the first loss,
+    one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or
     sequence length, or leaves out most of the loss's parts. Nor are the losses of reinforcement
     learning and GANs, and any that can be negative.
 
@@ -144,7 +147,8 @@ class Divergence(EarlyRule):
                 return
             if self._is_explained(block.all_metric_names, climb):
                 continue
-            signs = self._signs_of_damage(block.all_metric_names, climb)
+            weight = self._weight_rise(climb)
+            signs = [] if weight else self._signs_of_damage(block.all_metric_names, climb)
             needed = 2 if climb.is_gradual else 3
             if len(signs) >= needed or self._is_too_high(block, climb, bool(signs)):
                 finding = self._adam_ratios.explain(self._describe(block, climb, signs))
@@ -154,21 +158,15 @@ class Divergence(EarlyRule):
                 yield finding
                 return
             if climb.is_gradual and not self._reported and self._passed < _MAX_PASSED:
-                self._reported = self._describe_unclear(climb), climb
+                self._reported = self._describe_unclear(climb, weight), climb
                 yield self._reported[0]
 
     def _is_explained(self, names: tuple[str, ...], climb: Climb) -> bool:
         if self._has_improved(names, climb):
             return True
-        # A weight raises the loss at most by its own factor, unless it was 0.
-        weighting = self._weighting(climb)
-        highest = min(_BEYOND_WEIGHT * weighting * climb.low, _RUINED * self._first)
-        if 1 < weighting < math.inf and climb.high < highest:
-            return True
         return climb.high < _FAR_WORSE * max(self._first, climb.low) and (
             # As in each epoch of a model that memorises, or after a cut of the learning rate.
             climb.high < climb.dropped_from * (1 + self.rise) < self._first
-            or weighting == math.inf
             or self._is_scheduled(names, climb)
             or self._is_in_a_lesser_part(names, climb)
         )
@@ -183,13 +181,12 @@ class Divergence(EarlyRule):
         gradient = math.nan if has_new_inputs else self._growth(roles.gradient_norm(names), climb)
         validation = self._growth(next(iter(roles.validation_losses(names)), None), climb)
         of_gradient = f"the gradient norm grew {gradient:.3g} times"
-        has_risen = rise > 1.5 * self._weighting(climb)
         signs = [
             (weights > 2 or weights < 0.5, f"the weights' size changed {weights:.3g} times"),
             (gradient > 2 * rise, of_gradient),
             (gradient > 4 * rise, of_gradient),
             (validation > math.sqrt(rise), f"the validation loss grew {validation:.3g} times"),
-            (climb.high > 0.9 * self._first and has_risen, "the loss lost all its progress"),
+            (climb.high > 0.9 * self._first and rise > 1.5, "the loss lost all its progress"),
         ]
         return [text for holds, text in signs if holds]
 
@@ -206,10 +203,16 @@ class Divergence(EarlyRule):
         factor = _DOUBLED if has_sign else _BEYOND_CURRICULA * math.exp(climb.noise)
         return climb.is_erratic or climb.high >= factor * climb.low
 
-    def _weighting(self, climb: Climb) -> float:
-        """Return the factor by which the script raised a weight in the loss during the climb."""
+    def _weight_rise(self, climb: Climb) -> WeightRise | None:
+        """Return the rise of a weight in the loss, if that can explain a climb.
+
+        Its term's share of the loss is unknown. But it would not change the model's size much.
+        """
         first = climb.start - (climb.end - climb.start) / 4
-        return self._circumstances.loss_weight_rise(first, climb.end).factor
+        rise = self._circumstances.loss_weight_rise(first, climb.end)
+        is_enough = rise.factor > 1 and climb.high < _BEYOND_WEIGHT * rise.factor * climb.low
+        has_new_size = abs(math.log(self._growth(_WEIGHTS, climb))) > math.log(_TRIPLED)
+        return rise if is_enough and not has_new_size else None
 
     def _growth(self, name: str | None, climb: Climb) -> float:
         """Return the factor by which a metric grew with the loss, or NaN where that is unknown."""
@@ -259,7 +262,7 @@ class Divergence(EarlyRule):
 
     def _describe(self, block: Block, climb: Climb, signs: list[str]) -> Finding:
         name = "The loss" if self._name == OBJECTIVE else self._name
-        evidence, advice = self._explain(roles.learning_rate(block.all_metric_names), climb)
+        evidence, advice, _ = self._explain(roles.learning_rate(block.all_metric_names), climb)
         if signs:
             evidence = f"Meanwhile {', and '.join(dict.fromkeys(signs))}. {evidence}".strip()
         return self.finding(
@@ -271,14 +274,20 @@ class Divergence(EarlyRule):
             advice=advice,
         )
 
-    def _describe_unclear(self, climb: Climb) -> Finding:
+    def _describe_unclear(self, climb: Climb, weight: WeightRise | None) -> Finding:
+        reason = (
+            "The evidence does not tell a slow divergence from harder data, or from a rise that "
+            "will pass."
+            if weight is None
+            else f"A weight in the loss went from {weight.before:.3g} to {weight.after:.3g}, which "
+            "can explain it."
+        )
         return self.finding(
             severity="note",
             step=climb.start,
             where="",
             message=f"The loss has risen since step {climb.start}\nIt went from about "
-            f"{climb.low:.3g} to {climb.high:.3g}. The evidence does not tell a slow divergence "
-            "from harder data, or from a rise that will pass.",
+            f"{climb.low:.3g} to {climb.high:.3g}. {reason}",
             advice="if the data did not change and the loss stays up, go back to a checkpoint "
             f"from before step {climb.start}, with a lower learning rate.",
         )

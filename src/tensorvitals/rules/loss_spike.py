@@ -76,7 +76,8 @@ class LossSpike(Rule):
     be twice any recent rise. A validation loss is checked from its 9th value on. It must also
     triple, and is reported only if the training loss had no spike. A GAN's losses must rise 8 times
     as far relative to their level, and a loss in RL a million times its level. A rise just after
-    the weights are copied to a target network is no spike.
+    the weights are copied to a target network is no spike, and one that follows the fading in of a
+    term of the loss is a note.
 
     Args:
         sigmas: The minimum rise, in standard deviations of the loss's noise.
@@ -269,11 +270,12 @@ class LossSpike(Rule):
         return [self._explained(finding)]
 
     def _explained(self, finding: Finding) -> Finding:
-        """Replace the advice to look at the batch, if the rate or a load explains the spike."""
+        """Replace the advice to look at the batch, if something else explains the spike."""
         if (cause := self._circumstances.before(finding.step)) is None:
             return finding
         message = f"{finding.message}\n{cause.evidence}"
-        return dataclasses.replace(finding, message=message, advice=cause.advice)
+        severity = "note" if cause.is_intended else finding.severity
+        return dataclasses.replace(finding, severity=severity, message=message, advice=cause.advice)
 
     def _first_change(self, block: Block, sizes: dict[str, Floats], step: int) -> tuple[str, str]:
         """Return the signal that moved first, or "", and a sentence on it."""

@@ -135,7 +135,7 @@ class Plateau(Rule):
         what = "has not fallen" if never_fell else "has stopped falling"
         flat = curve.between(since, curve.steps[-1])
         level = flat.mean()
-        evidence, advice = self._explain(never_fell)
+        evidence, advice, _ = self._explain(never_fell)
         finding = self.finding(
             severity=severity,
             step=int(since),

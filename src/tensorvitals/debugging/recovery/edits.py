@@ -13,20 +13,19 @@ _NORM_CHANGE = 0.02  # more than a decay or a clamp that the loop applies at eve
 class WeightEdits:
     """Compares the weights with what the latest update left.
 
-    Version counters show most writes. One through `.data` shows only in a weight's norm.
+    A version counter shows a write, but not one through `.data`, and not whether it changed
+    anything: a loop may swap in an average for validation, and swap back. The norms show both.
     """
 
     def __init__(self) -> None:
         self._weights: list[Tensor] = []
-        self._matrices: list[Tensor] = []  # the norm of a bias may be near 0, and so unsteady
         self._versions: list[int] = []
         self._norms: list[Tensor] = []  # they stay on the device, unless an edit is in question
         self._written_at = -math.inf
         self._is_new_write = False
 
     def follow(self, weights: list[Tensor]) -> None:
-        self._weights = weights
-        self._matrices = [weight for weight in weights if weight.dim() > 1 and is_plain(weight)]
+        self._weights = list(filter(is_plain, weights))
         self.accept()
 
     def accept(self) -> None:
@@ -43,12 +42,15 @@ class WeightEdits:
 
     def was_edited(self) -> bool:
         """Return whether the script has edited a weight since the update. It waits for a device."""
-        with unobserved():
-            return self._is_new_write or any(
-                abs(now.item() - before.item()) > _NORM_CHANGE * before.item()
-                for before, now in zip(self._norms, self._measure(), strict=True)
-            )
+        for weight, *norms in zip(self._weights, self._norms, self._measure(), strict=True):
+            with unobserved():
+                before, now = map(float, norms)
+            # The norm of a bias may be near 0, and so unsteady.
+            is_large = weight.dim() > 1 and abs(now - before) > _NORM_CHANGE * before
+            if is_large or (self._is_new_write and now != before):
+                return True
+        return False
 
     def _measure(self) -> list[Tensor]:
         with unobserved():
-            return foreach_norm(list(map(local_shard, self._matrices))) if self._matrices else []
+            return foreach_norm(list(map(local_shard, self._weights))) if self._weights else []

@@ -35,6 +35,7 @@ class Evidence(NamedTuple):
     was_replaced: float = False  # the user has loaded a state, or changed what is trained
     is_warm_restart: float = False
     has_new_loss: float = False  # the script computes it in a way that it has not before
+    has_higher_weight: float = False  # of a term in the loss
     most_gain: float = MISSING  # see `gain`
     minus_least_gain: float = MISSING
     alarm: float = MISSING  # the index of its kind in `OF_DYNAMICS`
@@ -125,6 +126,10 @@ class EvidenceCollector(StepListener):
             self._follow_accumulation(total, recent)
         loss = total / self.divisor
         norm = self._gradient_norm(optimizer, recent)
+        weights = self._watcher.loss.weights
+        is_reweighted = weights.is_switched_on or (
+            weights.has_risen and recent.is_moderate(loss, norm)
+        )
         progress = self._dispatcher.progress
         has_new_targets = progress.follows_copy(self._dispatcher.step)
         return Evidence(
@@ -136,7 +141,8 @@ class EvidenceCollector(StepListener):
             or has_new_targets,
             was_replaced=was_replaced,
             is_warm_restart=self._follow_rate(optimizer),
-            has_new_loss=self._has_new_loss or self._has_new_weight(loss, norm, recent),
+            has_new_loss=self._has_new_loss or is_reweighted,
+            has_higher_weight=weights.has_risen,
         )
 
     def add_gain(self, evidence: Evidence, snapshot: Snapshot) -> Evidence:
@@ -157,11 +163,6 @@ class EvidenceCollector(StepListener):
             self._divides_losses = 0 < total / self.divisor < recent.mean * growth ** (1 / 3)
         if not self._divides_losses:
             self.divisor *= growth
-
-    def _has_new_weight(self, loss: float, norm: float, recent: RecentRange) -> bool:
-        """Return whether a weight in the loss has just left 0, or has risen without harm."""
-        rise = self._watcher.loss.weights.rise
-        return rise == math.inf or (rise > 1 and recent.is_moderate(loss, norm))
 
     def _find_trained(self) -> None:
         """Keep `state` current. A weight that is frozen later, or in turns, stays in it."""

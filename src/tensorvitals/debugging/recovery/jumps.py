@@ -12,6 +12,7 @@ _FEW = 3  # steps: they show a second change, or are isolated outliers, or are s
 _WINDOW = 16  # steps that show the noise, or that the loss has settled
 _UNLEARNT = 2 / 3  # of the first loss
 _EXPLAINED = 0.6  # of a rise, by `Evidence.gain`. Where the loss is convex, damage gives 1 or more
+_TREND = 5  # steps in each of the two means that show a fall
 _MEMORY_STEPS = 1000  # for which one jump bears on the next
 _SAME_SOURCE = 2  # times the highest loss of its earlier block
 
@@ -27,7 +28,8 @@ class Jump:
 
     New data and corrupt data look alike until the corrupt data ends. Only a trial proves that it
     has ended, and a trial costs a step. So one is asked for only if the loss is still too high, and
-    the data has changed a second time or the model has learnt only to guess.
+    the data has changed a second time, the model is on its way back to the snapshot, or it has
+    learnt only to guess.
 
     Attributes:
         step: The step of the first outlier.
@@ -45,6 +47,7 @@ class Jump:
         self._skips_in_a_row = 0
         self._tried_after = 0  # steps
         self._has_guessed = False
+        self._has_returned = False
 
     def is_bearable(self, evidence: Evidence) -> bool:
         """Return whether to apply a step. The limits are wide, since new data varies too."""
@@ -61,15 +64,18 @@ class Jump:
         return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
 
     def was_learnable(self) -> bool:
-        """Return whether the model beats guessing on the data that ended and the usual together.
-
-        On wrong targets it can do better only by doing worse on the right ones.
-        """
-        ended = [one.loss for one in self.steps[-_WINDOW : -2 * _FEW]]
-        if len(ended) < _FEW:
+        """Return whether the data that has just ended may be one of several sources."""
+        losses = [one.loss for one in self.steps]
+        if len(losses) < 3 * _FEW or self._has_returned:
             return False
-        latest = fmean(one.loss for one in self.steps[-_FEW:])
-        return (fmean(ended) + latest) / 2 < _UNLEARNT * self._usual.first_loss
+        usual = self._usual
+        on_it = fmean(losses[-_WINDOW : -2 * _FEW])
+        after_it = fmean(losses[-_FEW:])
+        # On wrong targets a model does better only by doing worse on the right ones.
+        beats_guessing = (on_it + after_it) / 2 < _UNLEARNT * usual.first_loss
+        knows_one = min(on_it, after_it) - usual.mean < (fmean(losses[:_FEW]) - usual.mean) / 3
+        is_trivial = on_it < usual.mean / 2  # as one repeated token is
+        return beats_guessing and knows_one and not is_trivial
 
     def highest_loss(self) -> float:
         return max(one.loss for one in self.steps)
@@ -85,8 +91,10 @@ class Jump:
         if len(losses) <= self._tried_after + _FEW or self._usual.deviation(losses[-_FEW:]) < 1:
             return False
         is_due = self._has_changed_again(losses)
+        is_rested = not self._tried_after or len(losses) >= self._tried_after + _WINDOW
+        if is_rested and not is_due:
+            is_due = self._has_returned = self._is_returning(losses)
         if self._has_guessed and not is_due:
-            is_rested = not self._tried_after or len(losses) >= self._tried_after + _WINDOW
             is_due = is_last or (is_rested and self._points_back(losses, _EXPLAINED / 2))
         if is_due:
             self._tried_after = len(losses)
@@ -117,6 +125,23 @@ class Jump:
         now = fmean(window[_WINDOW // 2 :]) - level
         has_settled = 0.9 * before < now < 0.75 * (losses[0] - level)
         return has_settled and losses[0] > untrained and level < _UNLEARNT * untrained < min(window)
+
+    def _is_returning(self, losses: list[float]) -> bool:
+        """Return whether the loss is still high, and falls as the model moves towards the snapshot.
+
+        On new data it falls as the model moves away. This shows the end of targets that the model
+        could only guess, where the loss itself does not jump.
+        """
+        if len(losses) < _FEW + 2 * _TREND:
+            return False
+        level = self._usual.mean
+        halves = self.steps[-2 * _TREND : -_TREND], self.steps[-_TREND:]
+        before, now = (fmean(one.loss for one in half) - level for half in halves)
+        gain_before, gain_now = (fmean(one.gain for one in half) for half in halves)
+        error = _noise(losses[-2 * _TREND :]) * math.sqrt(2 / _TREND)
+        is_falling = before - 2 * error > now > 0.2 * (fmean(losses[:_FEW]) - level)
+        # The gradient points back far more where momentum has made the model overshoot.
+        return is_falling and 0.4 * before < gain_before < 0.8 * before and gain_now > 0.4 * now
 
     def _points_back(self, losses: list[float], fraction: float) -> bool:
         """Return whether the gradient says that the snapshot would undo that much of the rise."""
@@ -161,8 +186,11 @@ def _steps_up(values: list[float], least: float, sigmas: float) -> bool:
     """Return whether the last few values lie above the others by one sudden rise."""
     before = values[-_WINDOW:-_FEW]
     after = values[-_FEW:]
-    noise = fmean([abs(b - a) for a, b in pairwise(before)] or [0.0])
     rise = min(
         min(after) - before[-1], fmean(after) - fmean(before[-_FEW:]), 2 * (after[0] - before[-1])
     )
-    return rise > max(least, sigmas * noise)
+    return rise > max(least, sigmas * _noise(before))
+
+
+def _noise(values: list[float]) -> float:
+    return fmean([abs(b - a) for a, b in pairwise(values)] or [0.0])

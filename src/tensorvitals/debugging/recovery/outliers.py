@@ -25,7 +25,7 @@ class RecentRange:
     The limit for the loss is that of the `loss_spike` rule, so that a healthy run is left alone.
 
     Attributes:
-        began_at: The step from which it holds.
+        began_at: The step from which it holds. Earlier losses cannot be compared with it.
     """
 
     def __init__(self, sigmas: float, began_at: int) -> None:
@@ -34,6 +34,7 @@ class RecentRange:
         self._loss = LossBaseline()
         self._window: deque[float] = deque(maxlen=_WINDOW)
         self._early_limit = math.inf  # of the loss, until there are enough values
+        self._distrusts_start = False
         self._largest_rise = 0.0
         self._early_norms: list[float] = []
         self._largest_norm = 0.0
@@ -81,6 +82,8 @@ class RecentRange:
         if loss and abs(loss) < 1e150:  # a loss of 0 is a step without signal
             self._largest_rise = max(self._largest_rise * _FADING, self._loss.update(loss))
             self._window.append(loss)
+            if self._distrusts_start and self._early_limit == math.inf:  # it had no level yet
+                self.distrust_start()
         if norm > 0:
             self._largest_norm = max(self._largest_norm * _FADING, norm)
             if len(self._early_norms) < _WARM_UP_VALUES:
@@ -94,6 +97,7 @@ class RecentRange:
 
     def distrust_start(self) -> None:
         """Limit the first losses too. In a run known to be unstable, their rise is no overshoot."""
+        self._distrusts_start = True
         if self.level > 0:
             self._early_limit = _EARLY_FACTOR * self.level
 

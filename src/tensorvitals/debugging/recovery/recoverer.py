@@ -134,6 +134,8 @@ class Recoverer(StepListener):
             self._rose_at = step.number
         if evidence.is_warm_restart:  # the loss is meant to rise
             self._renew_range(step.number)
+        elif evidence.has_higher_weight:
+            self._recent.began_at = step.number
         self._recent.add(evidence.loss, evidence.norm)
         self._start.store_once(self._recent)
         if self._is_snapshot_due(evidence.interval):
@@ -381,7 +383,10 @@ class Recoverer(StepListener):
         self._collector.edits.accept()
         while self._history.saved[-1] is not saved:
             self._history.drop(self._history.saved[-1])
-        self._recent = copy.deepcopy(saved.recent)
+        if saved.step >= self._recent.began_at:
+            self._recent = copy.deepcopy(saved.recent)
+        else:  # the loss or the data has changed since, and is not rewound
+            self._recent = self._recent.renewed(self._watcher.steps.step.number)
         self._updates_since_snapshot = 1
         if saved.loss_scale is not None:
             self._next_scale = saved.loss_scale

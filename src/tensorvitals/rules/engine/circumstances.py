@@ -8,13 +8,15 @@ from tensorvitals.core.checks import CHECK
 from tensorvitals.core.records import LOSS_WEIGHT, Fact
 
 _RECENT_STEPS = 10
+_HIGHEST_ANNEALED = 10  # a term is faded in from a weight under 1, and seldom to one above this
 
 
 class Explanation(NamedTuple):
-    """A sentence for the finding's message, and the advice that follows from it."""
+    """A sentence for the finding's message, the advice, and whether the script means it."""
 
     evidence: str
     advice: str
+    is_intended: bool = False
 
 
 class WeightRise(NamedTuple):
@@ -76,6 +78,7 @@ class Circumstances:
             return Explanation(
                 f"A weight in the loss had just gone from {rise.before:.3g} to {rise.after:.3g}.",
                 "check that weight's schedule. If it is meant, raise it more slowly.",
+                is_intended=rise.before < 1 and rise.after <= _HIGHEST_ANNEALED,
             )
         # Loads that recur, as into a target network, explain no single step.
         if loads and step - loads[-1].step <= _RECENT_STEPS and len(loads) <= 3:
