@@ -198,6 +198,15 @@ def largest_key_is_subtracted_in_bfloat16():
     return next_token(Mix(mix), torch.bfloat16)
 
 
+@case()
+def latents_are_sampled_in_bfloat16():
+    def mix(m, x, _):
+        x = x.bfloat16()
+        return x + torch.randn_like(x) + torch.empty_like(x).uniform_(-2, 2)
+
+    return next_token(Mix(mix), torch.bfloat16)
+
+
 def translator(is_causal, masks_memory=True):
     class Translator(nn.Module):
         def __init__(self):

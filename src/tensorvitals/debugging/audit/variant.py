@@ -74,7 +74,8 @@ class Result:
         events: Every op and module return, in order.
         embedded: The ids that embeddings looked up.
         integers: The first few integer results that have the shape of the tokens.
-        choices: What each sort, maximum or comparison of floats chose, if the run keeps `values`.
+        choices: What each sort, maximum or comparison of floats chose, and what each random op
+            drew, if the run keeps `values`.
         half_type: The 16-bit type that some op computed in.
     """
 

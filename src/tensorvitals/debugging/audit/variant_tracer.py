@@ -98,6 +98,10 @@ class VariantTracer(OpTracer):
             returned, randomness = op(*args, **kwargs), None
         if name in _CHOOSING_OPS and self._select and args[0].is_floating_point() and not written:
             returned = self._with_choice(op, name, args, kwargs, returned)
+        elif randomness == "other" and self._select and isinstance(returned, Tensor):
+            drawn = self._given_for(name, returned)  # one seed gives other numbers in another dtype
+            if drawn is not None:
+                returned.copy_(drawn)
         outputs = tensor_leaves(returned)
         self.claim_outputs(op, inputs, outputs)
         if outputs and outputs[0].dtype in HALF_TYPES:
@@ -139,19 +143,21 @@ class VariantTracer(OpTracer):
     ) -> Any:
         """Record what an op chose, and return its result for the choice that the variant gives."""
         choice = returned if isinstance(returned, Tensor) else returned[1]
-        if choice.is_floating_point():
-            return returned
-        place = self.current_module, self._returns[self.current_module], name
-        key = (*place, self._counts[place] + 1)
-        self._result.choices[key] = choice.clone()
-        given = self._variant.choices.get(key)
-        if given is None or given.shape != choice.shape:
+        if choice.is_floating_point() or (given := self._given_for(name, choice)) is None:
             return returned
         if isinstance(returned, Tensor):
             return given.clone()
         dim = named_operands(op, args, kwargs).get("dim", -1)
         index = given if given.ndim == args[0].ndim else given.unsqueeze(dim)
         return args[0].gather(dim, index).reshape(given.shape), given.clone()
+
+    def _given_for(self, name: str, choice: Tensor) -> Tensor | None:
+        """Record what the running op chose or drew, and return what the variant has instead."""
+        place = self.current_module, self._returns[self.current_module], name
+        key = (*place, self._counts[place] + 1)
+        self._result.choices[key] = choice.clone()
+        given = self._variant.choices.get(key)
+        return given if given is not None and given.shape == choice.shape else None
 
     def _ids_to_look_up(self, ids: Tensor) -> Tensor:
         swap = self._variant.embedded
