@@ -343,6 +343,15 @@ def test_corrupt_text_is_no_source_although_the_loss_on_it_falls(change):
 
 
 @pytest.mark.slow
+def test_a_lasting_change_does_not_let_far_worse_data_in():
+    training = Training(fault=lambda _, step, y: y + 2.8 * (step >= 40) + 4 * (90 <= step < 93))
+    with training.watch({"max_skips": 25}) as run:
+        training.train(range(100))
+    assert 2.5 * training.losses[0] < training.losses[90] < 2 * max(training.losses[40:65])
+    assert actions(run) == [(90, "skip")]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "is_source"), [("mixture", True), ("shuffled", False)])
 def test_data_that_recurs_is_trained_on_if_it_can_be_learnt(change, is_source):
     watched = Text(lambda step: change if step // 40 in (2, 4, 6) else None)

@@ -48,7 +48,7 @@ class Divergence(EarlyRule):
     stayed level. An alarm becomes a note if the loss comes back.
 
     While a weight in the loss grows about as much as the loss, the signs count only once the
-    model's weights have tripled or shrunk to a third.
+    model's weights have tripled or shrunk to a third. Ten times the first loss is still an alarm.
 
     These are not reported: a rise during which validation improves and, below twice the first loss,
     one that only undoes a sudden drop, follows a restart of the learning rate or a logged weight or

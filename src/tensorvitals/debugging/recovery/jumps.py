@@ -12,7 +12,8 @@ _FEW = 3  # steps: they show a second change, or are isolated outliers, or are s
 _WINDOW = 16  # steps that show the noise, or that the loss has settled
 _UNLEARNT = 2 / 3  # of the first loss
 _EXPLAINED = 0.6  # of a rise, by `Evidence.gain`. Where the loss is convex, damage gives 1 or more
-_TREND = 5  # steps in each of the two means that show a fall
+_OVERSHOOT = 2.5  # a gain of this many losses comes from momentum. A squared error gives at most 2
+_SPANS = (8, 14)  # steps in a mean, for a quick return and for a slow one
 _MEMORY_STEPS = 1000  # for which one jump bears on the next
 _SAME_SOURCE = 2  # times the highest loss of its earlier block
 
@@ -63,6 +64,10 @@ class Jump:
         later = [one.loss for one in self.steps[_FEW:]]
         return len(later) == _WINDOW // 2 and abs(self._usual.deviation(later)) < 1
 
+    def is_back(self) -> bool:
+        """Return whether the latest losses are no higher than those before the jump."""
+        return self._usual.deviation([one.loss for one in self.steps[-_FEW:]]) < 1
+
     def was_learnable(self) -> bool:
         """Return whether the data that has just ended may be one of several sources."""
         losses = [one.loss for one in self.steps]
@@ -88,12 +93,13 @@ class Jump:
         """
         losses = [one.loss for one in self.steps]
         self._has_guessed = self._has_guessed or self._is_guessing(losses)
-        if len(losses) <= self._tried_after + _FEW or self._usual.deviation(losses[-_FEW:]) < 1:
+        if len(losses) <= self._tried_after + _FEW or self.is_back():
             return False
         is_due = self._has_changed_again(losses)
         is_rested = not self._tried_after or len(losses) >= self._tried_after + _WINDOW
         if is_rested and not is_due:
-            is_due = self._has_returned = self._is_returning(losses)
+            self._has_returned = any(self._is_returning(losses, span) for span in _SPANS)
+            is_due = self._has_returned
         if self._has_guessed and not is_due:
             is_due = is_last or (is_rested and self._points_back(losses, _EXPLAINED / 2))
         if is_due:
@@ -126,22 +132,20 @@ class Jump:
         has_settled = 0.9 * before < now < 0.75 * (losses[0] - level)
         return has_settled and losses[0] > untrained and level < _UNLEARNT * untrained < min(window)
 
-    def _is_returning(self, losses: list[float]) -> bool:
-        """Return whether the loss is still high, and falls as the model moves towards the snapshot.
+    def _is_returning(self, losses: list[float], span: int) -> bool:
+        """Return whether the loss falls faster again, as the model moves towards the snapshot.
 
-        On new data it falls as the model moves away. This shows the end of targets that the model
-        could only guess, where the loss itself does not jump.
+        On new data it falls ever more slowly. This shows the end of targets that the model could
+        only guess, where the loss itself does not jump. It compares three means of `span` steps.
         """
-        if len(losses) < _FEW + 2 * _TREND:
+        if len(losses) < _FEW + 3 * span:
             return False
         level = self._usual.mean
-        halves = self.steps[-2 * _TREND : -_TREND], self.steps[-_TREND:]
-        before, now = (fmean(one.loss for one in half) - level for half in halves)
-        gain_before, gain_now = (fmean(one.gain for one in half) for half in halves)
-        error = _noise(losses[-2 * _TREND :]) * math.sqrt(2 / _TREND)
-        is_falling = before - 2 * error > now > 0.2 * (fmean(losses[:_FEW]) - level)
-        # The gradient points back far more where momentum has made the model overshoot.
-        return is_falling and 0.4 * before < gain_before < 0.8 * before and gain_now > 0.4 * now
+        window = losses[-3 * span :]
+        first, second, now = (fmean(window[at : at + span]) - level for at in (0, span, 2 * span))
+        is_faster = second - now > max(first - second, 0) + 4.5 * _noise(window) / math.sqrt(span)
+        is_high = now > 0.2 * (fmean(losses[:_FEW]) - level)
+        return is_faster and is_high and fmean(one.gain for one in self.steps[-span:]) > 0.4 * now
 
     def _points_back(self, losses: list[float], fraction: float) -> bool:
         """Return whether the gradient says that the snapshot would undo that much of the rise."""
@@ -155,6 +159,8 @@ class Jump:
         noise = self._usual.noise_at(losses[0]) if len(losses) < _WINDOW else 0.0
         if _steps_up(losses, max(0.1 * size, 2 * noise), 4):
             return True
+        if sum(one.gain - _OVERSHOOT * abs(one.loss) for one in self.steps[-_FEW:]) > 0:
+            return False
         # The estimated loss of the snapshot, negated.
         merits = [one.gain - one.loss for one in self.steps]
         return self._points_back(losses, _EXPLAINED) and _steps_up(merits, 0.05 * size, 2.5)
@@ -172,7 +178,8 @@ class EarlierJumps:
         if was_undone:
             self._undone_at = step
         self._source_at = step
-        self._source_loss = jump.highest_loss() if jump.was_learnable() else MISSING
+        is_source = jump.was_learnable() and (was_undone or jump.is_repeat or jump.is_back())
+        self._source_loss = jump.highest_loss() if is_source else MISSING
 
     def follows_undo(self, step: int) -> bool:
         return step - self._undone_at < _MEMORY_STEPS

@@ -277,16 +277,18 @@ class Recoverer(StepListener):
 
     def _may_train_on(self, step: int, evidence: Evidence) -> bool:
         """Return whether an outlier's update could be undone, and nothing points to a fault."""
+        # Gradients also grow when a harder task begins, but its loss seldom passes the first one.
+        is_rising = step - self._rose_at <= _RISING_STEPS
         is_suspect = (
             self._skips.is_in_stretch(step)
             or self._rewinds.follows_rewind(step)
-            or step - self._rose_at <= _RISING_STEPS
+            or (is_rising and evidence.loss > self._recent.first_loss)
         )
         if is_suspect or not self._history.saved:
             return False
         if self._earlier_jumps.may_be_source(step, evidence.loss):
             # The model forgets one source on the others, so the gradient may point back.
-            return evidence.norm <= self._recent.norm_limit()
+            return self._recent.is_moderate(evidence.loss, evidence.norm)
         is_wary = self._earlier_jumps.follows_undo(step)
         return not is_wary and may_be_new_data(evidence, self._recent)
 
