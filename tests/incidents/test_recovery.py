@@ -343,6 +343,22 @@ def test_corrupt_text_is_no_source_although_the_loss_on_it_falls(change):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("jump", "expected"), [(3.0, []), (6.0, [(62, "skip")])])
+def test_growing_gradients_make_only_a_loss_above_the_first_one_suspect(jump, expected):
+    class Scripted(Training):
+        def loss(self, step):
+            value = jump if step >= 62 else 4 * 0.7**step + 0.1 + 0.01 * (step % 2)
+            loss = super().loss(0)
+            return (loss - loss.detach()) / (1 if step >= 60 else 3) + value
+
+    training = Scripted()
+    training.optimizer.param_groups[0]["lr"] = 1e-6
+    with training.watch() as run:
+        training.train(range(64))
+    assert actions(run) == expected
+
+
+@pytest.mark.slow
 def test_a_lasting_change_does_not_let_far_worse_data_in():
     training = Training(fault=lambda _, step, y: y + 2.8 * (step >= 40) + 4 * (90 <= step < 93))
     with training.watch({"max_skips": 25}) as run:
