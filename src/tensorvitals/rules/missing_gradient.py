@@ -163,7 +163,8 @@ class NoGradient(LayerRule):
         for key in self._starved.keys() - self._recovered:
             step, weights = self._starved[key]
             gradient = block.stats("weight_grad")
-            if (gradient.rms[block.steps > step][:, np.isin(gradient.names, weights)] > 0).any():
+            columns = layer_predicates.is_among(gradient.names, weights)
+            if (gradient.rms[block.steps > step][:, columns] > 0).any():
                 self._recovered.add(key)
         if self._penalty_key and not self._is_only_penalty:
             self._recovered.add(self._penalty_key)
@@ -389,8 +390,8 @@ def _is_unused_output(block: Block, row: int, part: str) -> bool:
     """Return whether a module that contains `part` returns an unused output, like a spare head."""
     output = block.stats("output")
     has_gradient = block.beside(output, "output_grad").present[row]
-    around = np.isin(output.names, list(lineage(part))[1:]) & output.present[row]
-    names = np.array(output.names)
+    around = layer_predicates.is_among(output.names, list(lineage(part))[1:]) & output.present[row]
+    names = np.array(output.names, object)
     return bool(set(names[around & has_gradient]) & set(names[around & ~has_gradient]))
 
 

@@ -43,7 +43,7 @@ class Saturated(LayerRule):
 
     def candidates(self, block: Block) -> Iterator[Candidate]:
         output = block.stats("output")
-        role = block.trait(output, role_of, str)
+        role = block.trait(output, role_of, object)
         has_gradient = block.matches(output, "output_grad") >= 0
         checked = (role != "") & has_gradient & self.covered(block, output)
         if not checked.any():

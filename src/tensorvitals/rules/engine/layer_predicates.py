@@ -1,5 +1,8 @@
 """Column predicates for `Block.trait`, and masks that several rules use."""
 
+from collections.abc import Iterable
+from itertools import compress
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -56,10 +59,16 @@ def is_recurrent(model: ModelInfo, series: SeriesKey) -> bool:
     return series.slot == 0 and model.types.get(series.name, "").startswith(RECURRENT)
 
 
+def is_among(names: list[str], chosen: Iterable[str]) -> Mask:
+    """Like `np.isin`. NumPy drops a Ctrl-C that arrives while it reads an array of strings."""
+    wanted = set(chosen)
+    return np.array([name in wanted for name in names], bool)
+
+
 def model_inputs(inputs: StatsGrid) -> Mask:
     """Select the model's inputs or, if only its submodules are called, those of the first."""
-    names = np.array(inputs.names, str)
-    return np.asarray(names == ("" if "" in inputs.names or not len(names) else names[0]))
+    names = inputs.names
+    return is_among(names, [""] if "" in names else names[:1])
 
 
 def positions(block: Block, grid: StatsGrid) -> NDArray[np.intp]:
@@ -85,7 +94,7 @@ def zero_init_steps(block: Block) -> Mask:
 def has_unused_statistics(block: Block, norms: list[str]) -> bool:
     """Return whether a norm's running variance is still 1, which nobody freezes on purpose."""
     buffers = block.stats("buffer")
-    variances = np.isin(buffers.names, [f"{norm}.running_var" for norm in norms])
+    variances = is_among(buffers.names, [f"{norm}.running_var" for norm in norms])
     return bool(((buffers.min == 1) & (buffers.max == 1) & variances).any())
 
 
@@ -115,14 +124,14 @@ def in_spare_heads(block: Block, weight: StatsGrid, has_gradient_flow: Mask) -> 
     if not len(rows):
         return spare
     row = rows[-1]
-    names = np.array(output.names)
     is_unused = output.present[row] & ~has_gradient[row]
-    is_returned = is_unused & np.isin(names, names[has_gradient[row]])
+    is_returned = is_unused & is_among(output.names, compress(output.names, has_gradient[row]))
     order = positions(block, weight)
     fingerprints = output.fingerprint[row]
     for column in np.flatnonzero(is_unused & np.isin(fingerprints, fingerprints[is_returned])):
         part = output.names[column]
-        if names[is_returned & (fingerprints == fingerprints[column])].tolist() != [part]:
+        is_same = is_returned & (fingerprints == fingerprints[column])
+        if list(compress(output.names, is_same)) != [part]:
             held = np.array([is_within(name, part) for name in weight.names])
             is_late = held.any() and order[held].min() > order[has_gradient_flow[row]].min()
             if is_late and not has_gradient_flow[row][held].any():

@@ -38,6 +38,7 @@ from tensorvitals.core.utils.float_errors import ignore_float_errors
 from tensorvitals.rules import BUILT_IN_RULES
 from tensorvitals.rules.engine.block import Block, ColumnIndex
 from tensorvitals.rules.engine.block_metrics import BlockMetrics
+from tensorvitals.rules.engine.layer_predicates import is_among
 from tensorvitals.rules.engine.progress import Progress
 from tensorvitals.rules.engine.root_cause import RootCauseFilter
 from tensorvitals.rules.engine.rule import EarlyRule, Rule, notices_losses
@@ -309,8 +310,8 @@ class RuleRunner:
 
 def _probes_and_weights(series: list[SeriesKey]) -> NDArray[np.bool_]:
     """Return a mask of the probes' series, and one of the weights'."""
-    signals = np.array([key.signal for key in series], str)
-    return np.stack([~np.isin(signals, SIGNALS), signals == "weight"])
+    signals = [key.signal for key in series]
+    return np.stack([~is_among(signals, SIGNALS), is_among(signals, ["weight"])])
 
 
 @functools.lru_cache(maxsize=4096)
