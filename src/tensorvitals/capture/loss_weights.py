@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from tensorvitals.capture.autograd.walk import Node, builtin_op, first_operand, operands
+from tensorvitals.capture.autograd.walk import Node, builtin_op, first_operand, operands, walk
 from tensorvitals.capture.protocols import Sink
 from tensorvitals.core.records import LOSS_WEIGHT, Fact
 from tensorvitals.torch_internals import unobserved
@@ -93,17 +93,16 @@ def find_weights(roots: list[Node]) -> list[float]:
     Those on a device are left out, since reading one would wait for it.
     """
     weights = []
-    nodes = list(roots)
-    for node in nodes:  # it grows meanwhile
-        if (name := builtin_op(node)) not in _COMBINING or len(nodes) > _MAX_NODES:
-            continue
-        below = operands(node)
-        if name == "Mul":
-            if len(below) != 1:
-                continue
+    for node in walk(roots, _MAX_NODES, _combines):
+        if builtin_op(node) == "Mul" and _combines(node):
             factor = saved_tensor(node, "self" if first_operand(node) is None else "other")
             if factor is not None and factor.numel() == 1 and factor.is_cpu:
                 with unobserved():
                     weights.append(float(abs(factor.item())))
-        nodes += below
     return list(filter(math.isfinite, weights))
+
+
+def _combines(node: Node) -> bool:
+    """Return whether an op only adds up, reshapes or scales terms."""
+    name = builtin_op(node)
+    return name in _COMBINING and (name != "Mul" or len(operands(node)) == 1)
